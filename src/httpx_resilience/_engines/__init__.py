@@ -1,0 +1,1 @@
+"""The ways to put one attempt on the wire."""

@@ -1,0 +1,1 @@
+"""HTTP on asyncio's own sockets."""

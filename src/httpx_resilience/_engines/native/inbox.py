@@ -1,0 +1,87 @@
+"""Where one response waits between the socket and the task that reads it."""
+
+from collections import deque
+from typing import Any, Protocol
+
+import httpx
+
+from ..._messages import Received
+from ..interface import AWAITING, RECEIVING, Source, Watch
+
+HIGH_WATER = 512 * 1024
+
+Fields = list[tuple[bytes, bytes, bytes]]  # Name, name in lower case, value.
+
+
+class Sender(Protocol):
+    def drained(self, inbox: "Inbox") -> None:
+        """The reader has caught up."""
+
+    def abandon(self, inbox: "Inbox") -> None:
+        """Nobody wants the rest."""
+
+
+class Inbox(Source):
+    def __init__(self, watch: Watch, sender: Sender) -> None:
+        self.watch = watch
+        self.sender: Sender | None = sender  # Gone once nothing more will come.
+        self.chunks: deque[bytes] = deque()
+        self.size = 0
+        self.status = 0
+        self.whole = False
+        self._response: httpx.Response | None = None
+        self._failure: tuple[type[httpx.TransportError], str] | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def begin(self, status: int, fields: Fields, extensions: dict[str, Any]) -> None:
+        self.status = status
+        self._response = response = httpx.Response(
+            status, stream=self, extensions=extensions
+        )
+        # They are already in the form that `Headers` would spend microseconds making.
+        response.headers._list = fields
+
+    def fail(self, kind: type[httpx.TransportError], message: str) -> None:
+        # Not the exception itself: its traceback would lead back here, in a cycle.
+        self._failure = (kind, message)
+        self.sender = None
+        self.watch.wake()
+
+    async def head(self) -> httpx.Response:
+        while self._response is None:
+            self._raise_failure()
+            await self.watch.wait(AWAITING)
+        response, self._response = self._response, None
+        if self.whole:
+            response.stream = Received(self.chunks)
+        return response
+
+    async def read(self) -> bytes:
+        chunks = self.chunks
+        while not chunks:
+            if self.whole:
+                return b""
+            self._raise_failure()
+            await self.watch.wait(RECEIVING)
+        chunk = chunks.popleft()
+        self.size -= len(chunk)
+        if not chunks and self.sender is not None:
+            self.sender.drained(self)
+        return chunk
+
+    def abort(self) -> None:
+        sender = self.sender
+        self.chunks.clear()
+        self._response = None
+        self.whole = False
+        self.fail(httpx.ReadError, "The response was closed")
+        if sender is not None:
+            sender.abandon(self)
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            kind, message = self._failure
+            raise kind(message)

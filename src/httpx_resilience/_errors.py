@@ -1,0 +1,79 @@
+"""The errors that the transport adds to httpx's own."""
+
+from typing import Any
+
+import httpx
+
+
+def _restore(kind: type[Exception], args: Any, state: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind, *args)
+    error.__dict__.update(state, _request=None)
+    return error
+
+
+class _Picklable(Exception):
+    """Leaves the request and the response behind: they may hold credentials."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {
+            k: v for k, v in vars(self).items() if k not in ("_request", "response")
+        }
+        return _restore, (type(self), self.args, state)
+
+
+class DeadlineExceeded(_Picklable, httpx.TimeoutException):
+    """A call or one of its attempts ran out of time.
+
+    Attributes:
+        upstream: The partition's name.
+        budget: The seconds that were allowed.
+        phase: What the call was doing, such as `"reading the body"`.
+    """
+
+    def __init__(
+        self, message: str, *, upstream: str = "", budget: float = 0, phase: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.upstream = upstream
+        self.budget = budget
+        self.phase = phase
+
+
+class Rejected(_Picklable, httpx.TransportError):
+    """The transport refused a call. Nothing of this redirect hop was sent.
+
+    Attributes:
+        upstream: The partition's name.
+        retry_after: Seconds until another call may be admitted, if that is known.
+    """
+
+    def __init__(
+        self, message: str, *, upstream: str = "", retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.upstream = upstream
+        self.retry_after = retry_after
+
+
+class CircuitOpen(Rejected):
+    """The upstream's circuit is open."""
+
+
+class BulkheadFull(Rejected, httpx.PoolTimeout):
+    """The partition's queue was full, or no slot came free in time."""
+
+
+class RateLimited(Rejected):
+    """The call could not get a token in time."""
+
+
+class FailureStatus(_Picklable, httpx.HTTPStatusError):
+    """The cause of a fallback when the upstream answered with a failure or a 429."""
+
+
+def caused_by(error: BaseException, kind: type[BaseException]) -> Any:
+    """The first exception of `kind` in the chain of causes, or `None`."""
+    link: BaseException | None = error
+    while link is not None and not isinstance(link, kind):
+        link = link.__cause__
+    return link

@@ -1,0 +1,38 @@
+"""Which parts of a request are credentials."""
+
+import re
+from urllib.parse import unquote_plus
+
+import httpx
+
+from .._messages import copy_request
+
+_names_secret = re.compile("auth|key|token|secret", re.IGNORECASE).search
+
+
+def _is_credential(header: str) -> bool:
+    name = header.lower()
+    return name == "cookie" or (name != "idempotency-key" and bool(_names_secret(name)))
+
+
+def strip_credentials(request: httpx.Request) -> tuple[httpx.Request, list[str]]:
+    """A copy without credentials, and the names of those that the request had."""
+    found = ["userinfo"] if request.url.userinfo else []
+    headers = []
+    for name, value in request.headers.raw:
+        if _is_credential(name.decode("latin-1")):
+            found.append(name.decode("latin-1"))
+        else:
+            headers.append((name, value))
+    # Split by hand, so that the parameters that stay keep their exact spelling.
+    query = []
+    for pair in request.url.query.split(b"&"):
+        parameter = unquote_plus(pair.partition(b"=")[0].decode())
+        if _names_secret(parameter):
+            found.append(parameter)
+        else:
+            query.append(pair)
+    url = request.url
+    if found:
+        url = url.copy_with(userinfo=b"", query=b"&".join(query) or None)
+    return copy_request(request, url=url, headers=httpx.Headers(headers)), found

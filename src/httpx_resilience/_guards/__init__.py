@@ -1,0 +1,1 @@
+"""The protections themselves. They know nothing of httpx or sockets."""

@@ -1,0 +1,1 @@
+"""What users configure: policies, each protection's settings, and providers."""
