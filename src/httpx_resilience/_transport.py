@@ -77,9 +77,9 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         self._limits = Limits(
             max_connections, max_hosts, keepalive_expiry, max_connection_age
         )
-        self._listeners = _checks.collection("listeners", listeners)
-        for listener in self._listeners:
-            _checks.plain_function("A listener", listener)
+        self._listeners: list[Listener] = []  # Every partition holds this very list.
+        for listener in _checks.collection("listeners", listeners):
+            self.add_listener(listener)
         self._reach: httpx.AsyncBaseTransport | Options
         if transport is None:
             self._reach = Options(
@@ -131,6 +131,11 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         """Every partition as it is now, by name."""
         partitions = list(self._runtime.registry.partitions.values())
         return {partition.name: partition.snapshot() for partition in partitions}
+
+    def add_listener(self, listener: Listener) -> None:
+        """Let `listener` receive every event from now on, like those in `listeners`."""
+        _checks.plain_function("A listener", listener)
+        self._listeners.append(listener)
 
     def circuit(
         self, url: str | httpx.URL, *, partition: str | None = None
