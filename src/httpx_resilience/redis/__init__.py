@@ -1,0 +1,12 @@
+"""Share circuits, rate limits and fallback data among workers, through Redis."""
+
+try:
+    import redis.asyncio  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "httpx_resilience.redis needs redis-py: pip install 'httpx-resilience[redis]'"
+    ) from error
+
+from .fleet import Fleet
+
+__all__ = ["Fleet"]
