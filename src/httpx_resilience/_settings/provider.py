@@ -1,5 +1,7 @@
 """What a fallback provider is, and what the transport hands to it."""
 
+import secrets
+import weakref
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
@@ -7,9 +9,26 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 import httpx
 
 from .. import _checks
+from .._errors import _Picklable
 from .._events import Event
 
 Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
+
+
+_identities: dict[int, str] = {}
+
+
+def identity_of(holder: object) -> str:
+    """A name for an object that may hold credentials which we cannot see."""
+    key = id(holder)
+    if key not in _identities:
+        _identities[key] = secrets.token_hex(16)
+        weakref.finalize(holder, _identities.pop, key, None)
+    return _identities[key]
+
+
+class Unconfirmed(_Picklable, httpx.TransportError):
+    """An outbox cannot tell whether it stored the request, so it may yet be sent."""
 
 
 class Service(Protocol):
