@@ -3,7 +3,9 @@
 No field holds a query string, userinfo or a header value.
 """
 
+import asyncio
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -131,8 +133,20 @@ Listener = Callable[[Event], object]
 
 
 def emit(listeners: Sequence[Listener], event: Event) -> None:
+    handled = sys.exception()
     for listener in listeners:
         try:
             listener(event)
-        except Exception:
+        # A plain function is never cancelled, but it may ask a cancelled future.
+        except (Exception, asyncio.CancelledError) as error:
+            _unchain(error, handled)
             logger.exception("A listener raised on %r", event)
+
+
+def _unchain(error: BaseException, handled: BaseException | None) -> None:
+    """Keep the call's own error out of the log: h11's quote whole header values."""
+    link: BaseException | None = error
+    while link is not None:
+        if link.__context__ is handled:
+            link.__context__ = None
+        link = link.__context__
