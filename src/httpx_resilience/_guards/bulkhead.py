@@ -66,8 +66,21 @@ class Slots:
 
     def resize(self, limit: int) -> None:
         self.limit = limit
-        self._unreserved = max(1, limit - self.settings.reserved)
+        # The reserve shrinks with an adaptive limit, or it would be all that is left.
+        settings = self.settings
+        unreserved = limit * (settings.limit - settings.reserved) // settings.limit
+        self._unreserved = max(1, unreserved)
         self._serve()
+
+    def adapt(self, latency: float, failed: bool, now: float) -> None:
+        """Tell the adaptive limit of an outcome, while its slot is still held."""
+        assert self.adaptive is not None
+        held = self.in_flight
+        limit = self.adaptive.record(
+            latency, failed, held, now, held >= self._unreserved
+        )
+        if limit != self.limit:
+            self.resize(limit)
 
     def has_room(self, priority: int) -> bool:
         held, cap = self.in_flight, self._cap
@@ -83,12 +96,18 @@ class Slots:
             self._cap.used += 1
         return True
 
+    def make_way(self, priority: int) -> bool:
+        """Whether the queue has a place, if need be that of a lower waiter."""
+        line = self.line
+        return line.size < self.settings.queue or line.displace_below(priority)
+
     async def wait(self, priority: int, deadline: float, until: float) -> Verdict:
         """Queue for a slot, after `take` has failed, until the time `until`."""
-        line = self.line
-        if line.size >= self.settings.queue and not line.displace_below(priority):
+        if not self.make_way(priority):
             return Verdict.FULL
-        return await line.wait(priority, deadline, until, self._serve, self.release)
+        return await self.line.wait(
+            priority, deadline, until, self._serve, self.release
+        )
 
     def release(self) -> None:
         self.in_flight -= 1

@@ -1,0 +1,1 @@
+"""The parts of `LoadShedder` that read and write ASGI."""
