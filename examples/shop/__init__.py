@@ -1,0 +1,1 @@
+"""A FastAPI shop that keeps selling while its upstreams fail."""
