@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Hashable
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterable
 from typing import cast
 
 import httpx
@@ -21,11 +21,13 @@ from ._upstreams.registry import Registry
 # disturb the parent, so it keeps them untouched.
 _inherited: list["Runtime"] = []
 
+Wrapper = Callable[[Engine], Engine]
+
 
 class Runtime:
     def __init__(self, registry: Registry, engine: Engine, identity: str) -> None:
         self.registry = registry
-        self.engine = engine
+        self.engine = self._bare_engine = engine
         self.identity = identity
         self.loop: asyncio.AbstractEventLoop | None = None
         self.running_on: asyncio.AbstractEventLoop | None = None  # None once stopped.
@@ -60,6 +62,8 @@ class Runtime:
         self._lifetime = self._live()
         await anext(self._lifetime)
         try:
+            if self.registry.peers is not None:
+                self.registry.peers.start(self)
             self.adopt_configured()
         except BaseException:
             await self.stop()
@@ -77,6 +81,11 @@ class Runtime:
         elif self.running_on is not None and not self.running_on.is_closed():
             # That loop is only paused. It closes the sockets if it ever runs again.
             self.registry.close()
+
+    def wrap_engine(self, wrappers: Iterable[Wrapper]) -> None:
+        self.engine = self._bare_engine
+        for wrap in wrappers:
+            self.engine = wrap(self.engine)
 
     def call(self, request: httpx.Request) -> Call:
         return Call(request, self.registry, self.engine, self.alarms)

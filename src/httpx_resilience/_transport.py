@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Self
@@ -18,13 +19,19 @@ from ._events import Listener, Snapshot
 from ._fallbacks.chain import with_fallback
 from ._guards.breaker import Circuit
 from ._resend import send
-from ._runtime import Runtime
+from ._runtime import Runtime, Wrapper
 from ._settings.patterns import DEFAULT_PORTS
 from ._settings.policy import INHERIT, Inherit, Policy
+from ._settings.provider import identity_of
 from ._steering import CircuitControl
 from ._upstreams.call import Call
+from ._upstreams.peers import BaseFleet
 from ._upstreams.registry import Limits, Registry
 from ._upstreams.routing import Router
+
+# For the test kit: every live transport, and listeners that new ones start with.
+transports: weakref.WeakSet["ResilientTransport"] = weakref.WeakSet()
+overhearers: list[Listener] = []
 
 
 class ResilientTransport(httpx.AsyncBaseTransport):
@@ -42,6 +49,8 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         keepalive_expiry: Seconds after which an idle connection is closed.
         max_connection_age: Seconds after which a connection takes no new request.
         listeners: Functions that receive every event.
+        fleet: An `httpx_resilience.redis.Fleet`, to share circuits and rate limits
+            with other workers.
         transport: A transport to protect, in place of the built-in engines.
         verify: As for `httpx.AsyncHTTPTransport`.
         cert: As for `httpx.AsyncHTTPTransport`.
@@ -63,6 +72,7 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         keepalive_expiry: float | None = 5.0,
         max_connection_age: float | None = 300.0,
         listeners: Iterable[Listener] = (),
+        fleet: BaseFleet | None = None,
         transport: httpx.AsyncBaseTransport | None = None,
         verify: VerifyTypes = True,
         cert: CertTypes | None = None,
@@ -78,8 +88,15 @@ class ResilientTransport(httpx.AsyncBaseTransport):
             max_connections, max_hosts, keepalive_expiry, max_connection_age
         )
         self._listeners: list[Listener] = []  # Every partition holds this very list.
-        for listener in _checks.collection("listeners", listeners):
+        for listener in (*_checks.collection("listeners", listeners), *overhearers):
             self.add_listener(listener)
+        if not isinstance(fleet, BaseFleet | None):
+            # Only its type: a URL would show its password.
+            raise TypeError(
+                "fleet must be an httpx_resilience.redis.Fleet, "
+                f"not a {type(fleet).__name__}"
+            )
+        self._fleet = fleet
         self._reach: httpx.AsyncBaseTransport | Options
         if transport is None:
             self._reach = Options(
@@ -109,7 +126,9 @@ class ResilientTransport(httpx.AsyncBaseTransport):
                 )
             self._reach = transport
         self._lock = threading.Lock()
+        self._drills: tuple[Wrapper, ...] = ()
         self._runtime = self._new_runtime()
+        transports.add(self)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         runtime = self._runtime
@@ -153,6 +172,8 @@ class ResilientTransport(httpx.AsyncBaseTransport):
             label = plan.partition if partition is None else partition
             found = runtime.registry.partition(place, prefix, label, runtime.now())
             action(found.circuit)
+            if found.peers is not None:
+                found.peers.steered(found)
 
         return CircuitControl(lambda action: self._steer(lambda r: act(r, action)))
 
@@ -214,13 +235,21 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         )
 
     def _new_runtime(self) -> Runtime:
-        registry = Registry(self._router, self._limits, self._listeners)
+        peers = None if self._fleet is None else self._fleet._peers()
+        registry = Registry(self._router, self._limits, self._listeners, peers)
         engine: Engine
         if isinstance(self._reach, Options):
             engine, identity = SocketEngine(self._reach), self._reach.identity
         else:
-            engine, identity = InnerEngine(self._reach, Chores()), ""
-        return Runtime(registry, engine, identity)
+            engine = InnerEngine(self._reach, Chores())
+            identity = identity_of(self._reach)
+        runtime = Runtime(registry, engine, identity)
+        runtime.wrap_engine(self._drills)
+        return runtime
+
+    def _set_drills(self, drills: tuple[Wrapper, ...]) -> None:
+        self._drills = drills
+        self._steer(lambda runtime: runtime.wrap_engine(drills))
 
     def _current(self) -> Runtime:
         """The runtime, begun afresh if it was for an earlier loop or process."""

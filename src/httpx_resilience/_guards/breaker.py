@@ -23,13 +23,18 @@ class Closed(Tally):
 
 
 class Open:
-    __slots__ = ("since", "cooldown", "failed_probes")
+    """When `shared`, the fleet says who probes, so it does not turn half open."""
+
+    __slots__ = ("since", "cooldown", "failed_probes", "shared")
     name: State = "open"
 
-    def __init__(self, since: float, cooldown: float, failed_probes: int) -> None:
+    def __init__(
+        self, since: float, cooldown: float, failed_probes: int, shared: bool = False
+    ) -> None:
         self.since = since
         self.cooldown = cooldown
         self.failed_probes = failed_probes
+        self.shared = shared
 
     def time_left(self, now: float) -> float:
         left = self.cooldown - (now - self.since)
@@ -40,16 +45,18 @@ class HalfOpen:
     __slots__ = ("failed_probes", "passed", "leases")
     name: State = "half_open"
 
-    def __init__(self, failed_probes: int) -> None:
+    def __init__(self, failed_probes: int, passed: int = 0) -> None:
         self.failed_probes = failed_probes
-        self.passed = 0
+        self.passed = passed
         self.leases: dict[object, float] = {}
+
+    def running(self, now: float) -> int:
+        return sum(now < ends for ends in self.leases.values())
 
     def lend(self, probes: int, now: float) -> object | None:
         # A lapsed lease makes room for another probe, but its result still counts:
         # otherwise an upstream that is slower than the lease could never recover.
-        running = sum(now < ends for ends in self.leases.values())
-        if self.passed + running >= probes:
+        if self.passed + self.running(now) >= probes:
             return None
         ticket = object()
         self.leases[ticket] = now + _PROBE_LEASE
@@ -77,7 +84,7 @@ class Circuit:
     ) -> None:
         """`on_change` gets the old state, after each change."""
         self.settings = settings
-        self.state = self._clean_state()
+        self.state = self.clean_state()
         self.overlapped_at = -math.inf
         self._on_change = on_change
 
@@ -101,8 +108,8 @@ class Circuit:
         if isinstance(state, Held):
             return None if state.name == "open" else state
         assert self.settings is not None
-        if isinstance(state, Open) and not state.time_left(now):
-            self._become(HalfOpen(state.failed_probes))
+        if isinstance(state, Open) and not (state.shared or state.time_left(now)):
+            self.become(HalfOpen(state.failed_probes))
         if isinstance(self.state, HalfOpen):
             ticket = self.state.lend(self.settings.probes, now)
             if ticket is not None:
@@ -134,12 +141,12 @@ class Circuit:
             return
         if isinstance(state, HalfOpen):
             step = state.failed_probes + 1
-            self._become(Open(now, pause(settings.cooldown, step), step))
+            self.become(Open(now, pause(settings.cooldown, step), step))
         elif isinstance(state, Closed):
             if state.fail(settings, started, now, self.overlapped_at):
                 first = settings.cooldown
                 cooldown = first.initial if isinstance(first, Backoff) else first
-                self._become(Open(now, cooldown, 0))
+                self.become(Open(now, cooldown, 0))
 
     def hand_back(self, ticket: object) -> None:
         """End a ticket with no outcome, so that another call can be the probe."""
@@ -147,10 +154,10 @@ class Circuit:
             self.state.leases.pop(ticket, None)
 
     def force(self, name: State) -> None:
-        self._become(Held(name, forced=True))
+        self.become(Held(name, forced=True))
 
     def reset(self) -> None:
-        self._become(self._clean_state())
+        self.become(self.clean_state())
 
     def configure(self, settings: Breaker | None) -> None:
         switched = (settings is None) != (self.settings is None)
@@ -160,11 +167,11 @@ class Circuit:
         elif settings is not None and isinstance(self.state, Closed):
             self.state.window.span = settings.window
 
-    def _clean_state(self) -> AnyState:
+    def clean_state(self) -> AnyState:
         if self.settings is None:
             return Held("closed", forced=False)
         return Closed(self.settings.window)
 
-    def _become(self, state: AnyState) -> None:
+    def become(self, state: AnyState) -> None:
         old, self.state = self.state, state
         self._on_change(old)

@@ -22,6 +22,8 @@ from .._guards.latency import Latency
 from .._guards.rate_limit import TokenBucket
 from .._settings.patterns import Segments
 from .._settings.policy import Plan
+from .._settings.protections import RateLimit
+from .peers import Peers
 
 
 class Address(NamedTuple):
@@ -38,11 +40,13 @@ class Partition:
         plan: Plan,
         dock: Dock,
         listeners: Sequence[Listener],
+        peers: Peers | None,
     ) -> None:
         self.name = name
         self.address = address
         self.plan = plan
         self.listeners = listeners
+        self.peers = peers
         self.circuit = Circuit(plan.breaker, self._circuit_changed)
         self.bucket: TokenBucket | None = None
         self.slots = Slots(plan.bulkhead, self.fair_time)
@@ -60,14 +64,9 @@ class Partition:
         self.circuit.configure(plan.breaker)
         self.slots.configure(plan.bulkhead, cap)
         self.pool.configure(dock, self.slots.settings.limit)
-        if self.bucket is None:
-            self.bucket = TokenBucket(plan.rate_limit) if plan.rate_limit else None
-        elif plan.rate_limit is not None:
-            self.bucket.configure(plan.rate_limit, now)
-        else:
-            while self.bucket.line.size:
-                self.bucket.line.grant()
-            self.bucket = None
+        self._limit_rate(plan.rate_limit, now)
+        if self.peers is not None:
+            self.peers.join(self)
 
     def fair_time(self, plan: Plan | None = None) -> float:
         """How long an attempt must have had for a cut to count as a failure."""
@@ -77,12 +76,10 @@ class Partition:
         return min(fair, plan.attempt_timeout or fair)
 
     def adapt(self, latency: float, failed: bool, now: float) -> None:
-        slots, old = self.slots, self.slots.limit
-        assert slots.adaptive is not None
-        new = slots.adaptive.record(latency, failed, slots.in_flight, now)
-        if new != old:
-            slots.resize(new)
-            self.emit(LimitChanged(self.name, old, new))
+        old = self.slots.limit
+        self.slots.adapt(latency, failed, now)
+        if self.slots.limit != old:
+            self.emit(LimitChanged(self.name, old, self.slots.limit))
 
     def emit(self, event: Event) -> None:
         emit(self.listeners, event)
@@ -130,6 +127,20 @@ class Partition:
 
     def close(self) -> None:
         self.pool.retire()
+        if self.peers is not None:
+            self.peers.leave(self)
+
+    def _limit_rate(self, limit: RateLimit | None, now: float) -> None:
+        if limit is None:
+            while self.bucket is not None and self.bucket.line.size:
+                self.bucket.line.grant()
+            self.bucket = None
+        elif self.bucket is not None:
+            self.bucket.configure(limit, now)
+        elif self.peers is not None:
+            self.bucket = self.peers.bucket(self.name, limit)
+        else:
+            self.bucket = TokenBucket(limit)
 
     def _start_counting(self) -> None:
         self.latency = Latency()
@@ -140,6 +151,8 @@ class Partition:
 
     def _circuit_changed(self, old: AnyState) -> None:
         circuit = self.circuit
+        if self.peers is not None:
+            self.peers.changed(self, old)
         if circuit.refusing:
             self.dismiss()
             self.pool.retire()  # So that the probe resolves and dials afresh.

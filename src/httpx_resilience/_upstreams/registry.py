@@ -21,6 +21,7 @@ from .._settings.patterns import (
     segments,
 )
 from .partition import Address, Partition
+from .peers import Peers
 from .routing import Route, Router
 
 _SHARED_CONNECTIONS = 768
@@ -63,13 +64,27 @@ class Place:
     def route(self, url: httpx.URL) -> Route:
         return longest_prefix(self.routes, segments(url.path, self.depth))
 
+    def name_of(self, prefix: Segments, label: str | None) -> str:
+        name = self.name
+        # Quoted, so that whatever a label holds stays plain text in a log or a metric.
+        if prefix:
+            name += quote("/" + "/".join(prefix))
+        if label is not None:
+            name += "#" + quote(label, safe="", errors="backslashreplace")
+        return name
+
 
 class Registry:
     def __init__(
-        self, router: Router, limits: Limits, listeners: Sequence[Listener]
+        self,
+        router: Router,
+        limits: Limits,
+        listeners: Sequence[Listener],
+        peers: Peers | None = None,
     ) -> None:
         self.partitions: OrderedDict[str, Partition] = OrderedDict()  # Stalest first.
         self.listeners = listeners
+        self.peers = peers
         self._limits = limits
         self._places: dict[tuple[str, str, int | None], Place] = {}
         self._cap = SharedCap(_SHARED_CONNECTIONS)
@@ -86,7 +101,7 @@ class Registry:
             _SHARED_CONNECTIONS, 3 * router.largest_borrowed_limit()
         )
         self._shared_dock.capacity = size
-        for partition in self.partitions.values():
+        for partition in list(self.partitions.values()):
             origin, prefix, _ = partition.address
             self._equip(partition, longest_prefix(router.routes(origin), prefix), now)
         self._cap.resize(size)
@@ -105,11 +120,8 @@ class Registry:
         self, place: Place, prefix: Segments, label: str | None, now: float
     ) -> Partition:
         name = place.name
-        # Quoted, so that whatever a label holds stays plain text in a log or a metric.
-        if prefix:
-            name += quote("/" + "/".join(prefix))
-        if label is not None:
-            name += "#" + quote(label, safe="", errors="backslashreplace")
+        if prefix or label is not None:
+            name = place.name_of(prefix, label)
         partition = self.partitions.get(name)
         if partition is not None:
             self.partitions.move_to_end(name)
@@ -117,12 +129,16 @@ class Registry:
         self._evict(now)
         route = place.routes[prefix]
         address = Address(place.canonical, prefix, label)
-        partition = Partition(name, address, route.plan, self._own_dock, self.listeners)
-        self._equip(partition, route, now)
+        partition = Partition(
+            name, address, route.plan, self._own_dock, self.listeners, self.peers
+        )
         self.partitions[name] = partition
+        self._equip(partition, route, now)
         return partition
 
     def reset(self, now: float) -> None:
+        if self.peers is not None:
+            self.peers.reset()
         for partition in list(self.partitions.values()):
             partition.reset()
             if partition.is_idle(now):

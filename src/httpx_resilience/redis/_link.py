@@ -21,7 +21,15 @@ _REMEMBERED_COMPLAINTS = 256
 
 
 class Unavailable(Exception):
-    """Redis did not confirm an operation. It may still have been carried out."""
+    """Redis did not confirm an operation.
+
+    Attributes:
+        sent: Whether Redis may have carried it out all the same.
+    """
+
+    def __init__(self, message: str, *, sent: bool) -> None:
+        super().__init__(message)
+        self.sent = sent
 
 
 class Link:
@@ -49,13 +57,13 @@ class Link:
         await self._room.acquire()
         if self._closed or (not self.up and self._loop.time() < self._retry_at):
             self._room.release()
-            raise Unavailable(f"Redis at {self.address} is unavailable")
+            raise Unavailable(f"Redis at {self.address} is unavailable", sent=False)
         self._retry_at = self._loop.time() + _PAUSE
         task = self.spawn(self._supervise(operation, timeout or self.timeout))
         task.add_done_callback(lambda _: self._room.release())
         await asyncio.wait([task])
         if task.cancelled():
-            raise Unavailable("The transport has been closed")
+            raise Unavailable("The transport has been closed", sent=True)
         return task.result()
 
     async def script(
@@ -105,25 +113,26 @@ class Link:
             result = task.result()
         except ReadOnlyError:
             await self._disconnect()  # After a failover, its name leads elsewhere.
-            raise self._lost("it is a replica") from None
+            raise self._lost("it is a replica", sent=False) from None
         except ResponseError as error:
             message = f"Redis at {self.address} refused a command: {_describe(error)}"
             self.complain(message)
-            raise Unavailable(message) from None
+            raise Unavailable(message, sent=False) from None
         except (RedisError, OSError) as error:
-            raise self._lost(_describe(error)) from None
+            refused = isinstance(error.__context__, ConnectionRefusedError)
+            raise self._lost(_describe(error), sent=not refused) from None
         if not self.up:
             self.up = True
             logger.info("Redis at %s is back", self.address)
         return result
 
-    def _lost(self, why: str) -> Unavailable:
+    def _lost(self, why: str, sent: bool = True) -> Unavailable:
         message = f"Redis at {self.address} is unavailable ({why})"
         if self.up and not self._closed:
             logger.warning("%s. This worker carries on with local state.", message)
         self.up = False
         self._retry_at = self._loop.time() + _PAUSE * jitter.uniform(0.5, 1)
-        return Unavailable(message)
+        return Unavailable(message, sent=sent)
 
     async def _disconnect(self) -> None:
         """Abort: a polite close waits for a server that may have stopped reading."""

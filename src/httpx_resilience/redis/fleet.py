@@ -42,6 +42,10 @@ class Fleet:
     def __repr__(self) -> str:
         return f"<Fleet {self._address} prefix={self.prefix!r}>"
 
+    @property
+    def _identity(self) -> tuple[str, str]:
+        return str(self._address), self.prefix
+
     def _key(self, *parts: str) -> str:
         return ":".join((self.prefix, *parts))
 
