@@ -56,6 +56,8 @@ class _Admission:
 
     async def run(self) -> object:
         partition, priority = self._partition, self._call.priority
+        if partition.peers is not None:
+            await partition.peers.ask_to_probe(partition, self._call.deadline())
         self._check_deadline("starting")
         ticket = self._ticket()
         holds_slot = False
