@@ -15,6 +15,7 @@ logger = logging.getLogger("httpx_resilience")
 State = Literal["closed", "open", "half_open"]
 Outcome = Literal["success", "failure", "neutral"]
 Reason = Literal["circuit_open", "bulkhead_full", "rate_limited", "deadline"]
+Delivery = Literal["delivered", "postponed", "dead"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +91,19 @@ class FallbackUsed(Event):
 
     provider: str
     cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class LetterSettled(Event):
+    """An outbox tried to deliver a stored request, or gave up on it.
+
+    Attributes:
+        outcome: `"postponed"` is tried again, and `"dead"` only once it is requeued.
+        age: The seconds since the outbox accepted the request.
+    """
+
+    outcome: Delivery
+    age: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar, get_args
 from . import _checks
 from ._events import (
     AttemptFinished,
+    Delivery,
     Event,
     FallbackUsed,
     Hedged,
+    LetterSettled,
     Outcome,
     Reason,
     Refused,
@@ -73,6 +75,14 @@ COUNTERS: dict[type[Event], Metric] = {
         "provider",
         "provider",
         (),
+    ),
+    LetterSettled: Metric(
+        "outbox.letters",
+        "{letter}",
+        "Times that an outbox delivered, postponed or gave up on a request.",
+        "outcome",
+        "outcome",
+        get_args(Delivery),
     ),
     StateChanged: Metric(
         "circuit.changes",
