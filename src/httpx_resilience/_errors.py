@@ -1,5 +1,6 @@
 """The errors that the transport adds to httpx's own."""
 
+import re
 from typing import Any
 
 import httpx
@@ -7,17 +8,17 @@ import httpx
 
 def _restore(kind: type[Exception], args: Any, state: dict[str, Any]) -> Exception:
     error = kind.__new__(kind, *args)
-    error.__dict__.update(state, _request=None)
+    error.__dict__.update(state)
     return error
 
 
 class _Picklable(Exception):
-    """Leaves the request and the response behind: they may hold credentials."""
+    """Keeps no request, and of a response only the status: they hold credentials."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {
-            k: v for k, v in vars(self).items() if k not in ("_request", "response")
-        }
+        state = {**vars(self), "_request": None}
+        if isinstance(self, httpx.HTTPStatusError):
+            state["response"] = httpx.Response(self.response.status_code)
         return _restore, (type(self), self.args, state)
 
 
@@ -77,3 +78,11 @@ def caused_by(error: BaseException, kind: type[BaseException]) -> Any:
     while link is not None and not isinstance(link, kind):
         link = link.__cause__
     return link
+
+
+def redact(error: BaseException) -> None:
+    """Cut from h11's message, and from its causes, the bytes that it quotes."""
+    text, *quoted = re.split(r""":? (?:bytearray\(|b['"])""", str(error), maxsplit=1)
+    if quoted:
+        error.args = (text,)
+        error.__cause__ = error.__context__ = None
