@@ -1,0 +1,1 @@
+"""Client CPU for each request, beside other clients. See docs/performance.md."""
