@@ -24,6 +24,7 @@ from .pool import Connection
 _POOL, _POOL_GLOBALS = httpcore.AsyncConnectionPool, vars(pool_module)
 _TRANSPORT, _TRANSPORT_GLOBALS = httpx.AsyncHTTPTransport, vars(transport_module)
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=None)
+_DROPPED = (httpx.NetworkError, httpx.RemoteProtocolError)
 
 
 def patched() -> bool:
@@ -66,7 +67,7 @@ class HttpcoreSession:
             response = await self._engine.send(request, watch)
         except BaseException as error:
             lost = reused and reused.closed and reused.stream.received == heard
-            lost = lost and isinstance(error, httpx.NetworkError | httpx.ProtocolError)
+            lost = lost and isinstance(error, _DROPPED)
             lost = lost and reused is connection.channel and not connection.closed
             connection.close()
             if lost and watch.may_resend():
@@ -77,6 +78,10 @@ class HttpcoreSession:
             mocked = getattr(source._stream, "_httpcore_stream", None)
             source.whole = isinstance(mocked, httpx.ByteStream)
             source.on_end = self._end
+            stale = response.status_code == 408 and reused and not source.whole
+            if stale and reused is connection.channel and watch.may_resend():
+                source.abort()
+                raise Unanswered
         else:
             connection.release()
         return response

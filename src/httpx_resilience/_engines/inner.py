@@ -59,6 +59,9 @@ class InnerEngine:
         except ssl.SSLCertVerificationError as error:
             watch.unsent()
             raise httpx.ConnectError(str(error)) from error
+        except ssl.SSLError as error:
+            # It may have come after the handshake, so the request counts as sent.
+            raise httpx.ReadError(str(error)) from error
 
         stream = response.stream
         if response.is_closed:
@@ -105,7 +108,8 @@ class InnerSource(Source):
         stream = self._stream
         if stream is None:
             raise httpx.ReadError("The response was closed")
-        async for chunk in self._chunks:
+        chunks = self._chunks
+        while (chunk := await anext(chunks, None)) is not None:
             if chunk:
                 return chunk
         if self._stream is None:
@@ -124,6 +128,8 @@ class InnerSource(Source):
             await asyncio.shield(self._closing)
 
     def _end(self, *, clean: bool) -> None:
+        if self._stream is None:
+            return
         self._stream = None
         del self._chunks
         on_end, self.on_end = self.on_end, None

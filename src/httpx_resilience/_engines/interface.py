@@ -52,6 +52,7 @@ class Watch(Protocol):
     origin: Origin
     pool: Pool
     timeouts: Timeouts
+    phase: Phase
     since: float  # When the present phase began.
 
     def enter(self, phase: Phase) -> None:

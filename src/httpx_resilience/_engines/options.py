@@ -1,6 +1,7 @@
 """How to reach upstreams: the arguments that httpx's own transport takes."""
 
 import importlib.util
+import os
 import ssl
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from httpx._types import CertTypes, VerifyTypes
 from httpx._utils import URLPattern, get_environment_proxies
 
 from .. import _checks
+from .._settings.provider import identity_of
 from .interface import Origin
 
 
@@ -25,6 +27,8 @@ def _proxy(value: httpx.Proxy | httpx.URL | str) -> httpx.Proxy:
     except ValueError:
         # httpx's message quotes the URL, which may hold a user's name.
         raise ValueError("A proxy's scheme must be http, https or socks5") from None
+    if not proxy.url.host:
+        raise ValueError("A proxy's URL must have a host")
     if proxy.url.scheme == "socks5":
         _require("socksio", "socks")
     return proxy
@@ -40,7 +44,7 @@ class Options:
         http2: bool,
         trust_env: bool,
         proxy: httpx.Proxy | httpx.URL | str | None,
-        uds: str | None,
+        uds: str | os.PathLike[str] | None,
         local_address: str | None,
     ) -> None:
         for name, flag in ("http1", http1), ("http2", http2), ("trust_env", trust_env):
@@ -49,13 +53,21 @@ class Options:
             raise ValueError("http1 and http2 cannot both be False")
         if proxy is not None and uds is not None:
             raise ValueError("proxy and uds cannot be given together")
+        if uds is not None:
+            uds = os.fspath(uds) if isinstance(uds, os.PathLike) else uds
+            _checks.instance("uds", uds, str)
+        if local_address is not None:
+            _checks.instance("local_address", local_address, str)
         if http2:
             _require("h2", "http2")
         self.http1 = http1
         self.http2 = http2
-        self.uds = uds
-        self.local_address = local_address
-        self.identity = repr((cert[0] if isinstance(cert, tuple) else cert, uds))
+        self.uds: str | None = uds
+        self.local_address = local_address or None
+        # Who we are to an upstream. A context may hold a certificate of its own.
+        certificate = cert[0] if isinstance(cert, (tuple, list)) else cert
+        context = identity_of(verify) if isinstance(verify, ssl.SSLContext) else None
+        self.identity = repr((certificate, context, uds))
         self.context = httpx.create_ssl_context(
             verify=verify, cert=cert, trust_env=trust_env
         )

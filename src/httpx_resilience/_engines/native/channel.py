@@ -101,6 +101,9 @@ class Channel(asyncio.BufferedProtocol):
         try:
             if self.closed:
                 raise ConnectionResetError("The peer closed before the TLS handshake")
+            if self.stream.chunks:
+                # Anyone on the path could send them, and they would pass as secure.
+                raise ConnectionError("The peer sent bytes before the TLS handshake")
             transport = await asyncio.get_running_loop().start_tls(
                 self.transport,
                 self,
@@ -115,11 +118,13 @@ class Channel(asyncio.BufferedProtocol):
             raise
         self.transport = transport
 
-    def hear_last_words(self) -> None:
-        """From now on, read what the peer sent even if a write fails first."""
-        protocol = self._base.get_protocol()
-        if not self.closed and not isinstance(protocol, _LastWords):
-            self._base.set_protocol(_LastWords(protocol, self))
+    def expect_upload(self) -> None:
+        """From now on, stay congested until the kernel has every byte, so that closing
+        loses none, and read what the peer sent even if a write fails first."""
+        base = self._base
+        if not self.closed and not isinstance(base.get_protocol(), _Underlay):
+            base.set_protocol(_Underlay(base, self))
+            base.set_write_buffer_limits(0)
 
     def abort(self) -> None:
         self._end(ConnectionAbortedError("The connection was closed"))
@@ -138,26 +143,28 @@ class Channel(asyncio.BufferedProtocol):
             receiver.lose(error)
 
 
-class _LastWords(asyncio.BufferedProtocol):
-    """Stands under any TLS, and drains the socket before asyncio closes it.
+class _Underlay(asyncio.BufferedProtocol):
+    """Stands between the socket and any TLS, which hides how writing goes."""
 
-    A server that refuses an upload answers and closes. Our next write then fails, and
-    asyncio would drop the socket with the answer still unread in it.
-    """
-
-    def __init__(self, inner: Any, channel: Channel) -> None:
-        self._inner = inner
+    def __init__(self, base: asyncio.Transport, channel: Channel) -> None:
+        self._base = base
+        self._inner: Any = base.get_protocol()
         self._channel = channel
         for name in ("get_buffer", "buffer_updated", "eof_received"):
-            setattr(self, name, getattr(inner, name))
+            setattr(self, name, getattr(self._inner, name))
 
     def pause_writing(self) -> None:
         self._inner.pause_writing()
+        self._channel.pause_writing()
 
     def resume_writing(self) -> None:
         self._inner.resume_writing()
+        if not self._base.get_write_buffer_size():
+            self._channel.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # A server that refuses an upload answers and closes. Our next write then fails,
+        # and asyncio would drop the socket with the answer still unread in it.
         inner, channel = self._inner, self._channel
         try:
             while exc is not None and not channel.closed:

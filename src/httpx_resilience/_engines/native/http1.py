@@ -5,8 +5,9 @@ import httpx
 from ..interface import SENDING, Source, Unanswered, Watch
 from ..pool import Connection
 from .channel import Channel
+from .chunks import Malformed
 from .inbox import HIGH_WATER, Inbox
-from .reader import Malformed, Reader
+from .reader import Reader
 from .trace import Step, TracedSource
 from .writer import CHUNKED, Headers, encode_head, upload
 
@@ -57,7 +58,7 @@ class Http1:
         if inbox.status == 408 and reused and watch.may_resend():
             inbox.abort()
             raise Unanswered
-        if self._reader.upgrade is not None:
+        if inbox.upgraded:
             response.stream = _Upgraded(self._connection)
         return response
 
@@ -76,9 +77,10 @@ class Http1:
             if not self._uploading:
                 self._finish(inbox)
         elif self._reader.upgrade is not None:
+            inbox.upgraded = True
             self._channel.receiver = stream = self._channel.stream
             if self._reader.upgrade:
-                stream.chunks.appendleft(self._reader.upgrade)
+                stream.feed(memoryview(self._reader.upgrade))
             self._reader.close()
         elif inbox.size > HIGH_WATER:
             self._channel.pause()
@@ -90,7 +92,7 @@ class Http1:
 
     def lose(self, error: BaseException | None) -> None:
         inbox = self._inbox
-        self._dropped = not self._heard and not self._connection.closed
+        self._dropped |= not self._heard and not self._connection.closed
         if inbox is None or inbox.whole:
             pass
         elif self._uploading and not inbox.status:
@@ -128,7 +130,7 @@ class Http1:
 
         def wanted() -> bool:
             # An early success leaves the server still reading. Anything else stops us.
-            return inbox.status < 300 and not channel.closed
+            return inbox.status < 300 and not (channel.closed or inbox.upgraded)
 
         async def write(piece: memoryview) -> bool:
             if not wanted():
@@ -140,14 +142,14 @@ class Http1:
             return True
 
         self._uploading = True
-        channel.hear_last_words()
+        channel.expect_upload()
         async with Step(request, "http11.send_request_headers", request=request):
             self._start(head, watch)
         async with Step(request, "http11.send_request_body", request=request):
             if not await upload(request, length, watch, write):
                 self._closes = True
             elif length == CHUNKED:
-                channel.write(b"0\r\n\r\n")
+                await write(memoryview(b""))  # The last chunk.
         self._uploading = False
         watch.sent()
         if inbox.whole and self._inbox is inbox:

@@ -11,12 +11,13 @@ import httpx
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes, Settings
 
-from ..interface import CONNECTING, SENDING, Unanswered, Watch
+from ..._messages import raw_body
+from ..interface import CALLER, CONNECTING, SENDING, Unanswered, Watch
 from ..pool import Connection
 from .channel import Channel
 from .inbox import HIGH_WATER, Inbox
 from .trace import Step, TracedSource
-from .writer import CHUNKED, encode_head, upload
+from .writer import encode_head, upload
 
 _MOST_STREAMS = 128
 # What a stream can buffer for a slow reader, and have in transit for a fast one.
@@ -24,6 +25,8 @@ _STREAM_WINDOW = 4 * 2**20
 # So wide that slow readers on all other streams cannot stall one.
 _CONNECTION_WINDOW = 2**31 - 1
 _LAST_STREAM_ID = 2**31 - 3
+# A server can ask for replies, such as to pings, and never read them.
+_MOST_UNREAD_REPLIES = 256 * 1024
 _CONFIG = h2.config.H2Configuration(validate_inbound_headers=False)
 
 
@@ -37,7 +40,8 @@ class _Machine(h2.connection.H2Connection):  # type: ignore[misc]
 
 class _Stream(Inbox):
     id = 0
-    heard = 0  # The connection's count of reads when this stream last had news.
+    bodiless = False
+    missing = 0  # Of the body's declared length.
     unacknowledged = 0
     uploading = False
     untaken = False
@@ -50,6 +54,8 @@ class Http2:
         self._streams: dict[int, _Stream] = {}
         self._greeter: Watch | None = None
         self._reads = 0
+        self._read_at = 0.0
+        self._unread_replies = 0
         self._dropped = False
         self._machine = machine = _Machine(_CONFIG)
         machine.local_settings = Settings(
@@ -83,7 +89,8 @@ class Http2:
     async def exchange(self, request: httpx.Request, watch: Watch) -> httpx.Response:
         reused = self._machine.highest_outbound_stream_id > 0
         stream = _Stream(watch, self)
-        stream.heard = reads = self._reads
+        stream.bodiless = request.method == "HEAD"
+        reads = self._reads
         try:
             length = self._open(request, stream)
             return await self._step_through(request, length, stream)
@@ -100,13 +107,18 @@ class Http2:
 
     def feed(self, data: memoryview) -> None:
         self._reads += 1
+        self._read_at = self._connection.loop.time()
         try:
             for event in self._machine.receive_data(bytes(data)):
                 self._handle(event)
         except (h2.exceptions.ProtocolError, ValueError) as error:
             cause = type(error).__name__
             self._fail_all(httpx.RemoteProtocolError, f"Bad HTTP/2 frame: {cause}")
-        self._flush()
+        replies = self._flush()
+        congested = self._channel.congested
+        self._unread_replies = self._unread_replies + replies if congested else 0
+        if self._unread_replies > _MOST_UNREAD_REPLIES:
+            self._fail_all(httpx.RemoteProtocolError, "The server does not read")
 
     def writable(self) -> None:
         for stream in self._streams.values():
@@ -127,9 +139,11 @@ class Http2:
 
     def abandon(self, inbox: Inbox) -> None:
         assert isinstance(inbox, _Stream)
-        if inbox.id and inbox.heard == self._reads:
-            # Not a byte came while it waited, so the socket may be dead.
-            self._connection.retires = -math.inf
+        connection, watch = self._connection, inbox.watch
+        midway = (watch.since + connection.loop.time()) / 2
+        if inbox.id and watch.phase is not CALLER and self._read_at <= midway:
+            # The socket fell silent while the stream waited, so it may be dead.
+            connection.retires = -math.inf
         self._remove(inbox)
 
     def _open(self, request: httpx.Request, stream: _Stream) -> int | None:
@@ -144,12 +158,15 @@ class Http2:
                 fields[1] = (b":authority", value)
             elif name != b"transfer-encoding":
                 fields.append((name, value))
-        has_body = length == CHUNKED or length > 0
+        has_body = length != 0 or raw_body(request) != b""
         stream_id = machine.get_next_available_stream_id()
         if stream_id >= _LAST_STREAM_ID:
             self._connection.retires = -math.inf
         try:
             machine.send_headers(stream_id, fields, end_stream=not has_body)
+        except h2.exceptions.TooManyStreamsError:
+            self._connection.retires = -math.inf
+            raise Unanswered("The server takes no streams") from None
         except h2.exceptions.ProtocolError as error:
             # The table of compressed headers may be out of step with the server's.
             self._connection.retires = -math.inf
@@ -183,6 +200,7 @@ class Http2:
             self._flush()
         async with Step(request, "http2.send_request_body", **details):
             if length is not None:
+                self._channel.expect_upload()
                 complete = await upload(request, length, watch, write)
                 if complete and stream.id in self._streams:
                     self._machine.end_stream(stream.id)
@@ -219,11 +237,15 @@ class Http2:
             if event.data:
                 stream.chunks.append(event.data)
                 stream.size += len(event.data)
+                stream.missing -= len(event.data)
             stream.unacknowledged += event.flow_controlled_length
             if stream.size <= HIGH_WATER:
                 self._acknowledge(stream)
         elif isinstance(event, h2.events.ResponseReceived):
-            status = int(dict(event.headers).get(b":status", b""))
+            named = dict(event.headers)
+            status = int(named.get(b":status", b""))
+            if not (stream.bodiless or status in (204, 304)):
+                stream.missing = int(named.get(b"content-length", 0))
             fields = [(k, k.lower(), v) for k, v in event.headers if k[:1] != b":"]
             extensions = {
                 "http_version": b"HTTP/2",
@@ -232,6 +254,10 @@ class Http2:
             }
             stream.begin(status, fields, extensions)
         elif isinstance(event, h2.events.StreamEnded):
+            # h2 checks the length only if it is a DATA frame that ends the stream.
+            if stream.missing > 0 or not stream.status:
+                message = "The server ended the stream before the response's end"
+                return self._fail(stream, httpx.RemoteProtocolError, message)
             stream.whole = True
             if not stream.uploading:
                 self._remove(stream)
@@ -294,6 +320,7 @@ class Http2:
         if self._greeter is not None:
             self._greeter.wake()
 
-    def _flush(self) -> None:
+    def _flush(self) -> int:
         if data := self._machine.data_to_send():
             self._channel.write(data)
+        return len(data)

@@ -13,10 +13,8 @@ import httpx
 
 from ..._checks import TOKEN
 from ..._messages import header
+from .chunks import MAX_HEAD, Chunks, Malformed, find_blank_line
 from .inbox import Fields, Inbox
-
-# httpcore checks its 100 KiB between reads of 64 KiB, so it can accept this much.
-_MAX_HEAD = 164 * 1024
 
 _TEXT = rb"[\t -~\x80-\xff]*+"
 _FIELDS = rb"(?:(?!(?i:transfer-encoding):)%b++:%b\r\n)*+" % (TOKEN.encode(), _TEXT)
@@ -27,11 +25,6 @@ _match_plain = re.compile(
 _match_interim = re.compile(
     rb"HTTP/1\.[01] 1(?!01)\d\d(?: %b)?\r\n%b\r\n" % (_TEXT, _FIELDS)
 ).match
-_find_blank_line = re.compile(rb"\n\r?\n").search
-
-
-class Malformed(Exception):
-    """The bytes are not a response. The message quotes none of them."""
 
 
 class Reader:
@@ -48,15 +41,15 @@ class Reader:
     def expect(self, request: httpx.Request) -> None:
         self._request: httpx.Request | None = request
         self._fields: Fields = []
-        self._headed = self._complete = False
-        self._framing = 0
+        self._complete = False
+        self._chunks: Chunks | None = None
 
     def forget(self) -> None:
         self._request = None
 
     def close(self) -> None:
         """Break the cycle with the parser, and let go of what is buffered."""
-        self._parser = self._h11 = self._request = None
+        self._parser = self._h11 = self._request = self._chunks = None
         self._pending.clear()
         self._body.clear()
 
@@ -65,7 +58,7 @@ class Reader:
             self._read_slowly(bytes(data), inbox)
         elif inbox.status:
             self._read_body(data, inbox)
-        elif not self._pending and (head := _match_plain(data, 0, _MAX_HEAD)):
+        elif not self._pending and (head := _match_plain(data, 0, MAX_HEAD)):
             self._read_head(head, data, inbox)
         else:
             self._gather(data, inbox)
@@ -76,7 +69,7 @@ class Reader:
             raise Malformed("Server disconnected without sending a response.")
         if self._h11 is not None:
             self._read_slowly(b"", inbox)
-        elif self._chunked or any(f[1] == b"content-length" for f in self._head_fields):
+        elif self._chunks or self._sized:
             raise Malformed("The server closed the connection before the body's end")
         else:
             inbox.whole = True
@@ -88,11 +81,9 @@ class Reader:
             raise Malformed  # Bytes that nobody asked for.
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self._headed:  # Otherwise it is a trailer.
-            self._fields.append((name, name.lower(), value.rstrip(b" \t")))
+        self._fields.append((name, name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        self._headed = True
         self.reusable = self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
@@ -103,8 +94,8 @@ class Reader:
         searched = max(0, len(pending) - 2)
         pending += data
         while b"HTTP/1.".startswith(pending[:7]):
-            if not _find_blank_line(pending, searched, _MAX_HEAD):
-                if len(pending) >= _MAX_HEAD:
+            if not find_blank_line(pending, searched, MAX_HEAD):
+                if len(pending) >= MAX_HEAD:
                     raise Malformed("The response's head is too long")
                 return
             interim = _match_interim(pending)
@@ -121,50 +112,55 @@ class Reader:
 
     def _read_head(self, head: re.Match[bytes], data: memoryview, inbox: Inbox) -> None:
         assert self._request is not None
-        version, code, reason, self._chunked = head.groups(b"")
+        version, code, reason, chunked = head.groups(b"")
         status, method = int(code), self._request.method
         if method == "CONNECT":
             return self._start_h11(data, inbox)
         bodiless = method == "HEAD" or status == 204 or status == 304
-        fault = False
+        surplus = False
         try:
-            self._parser.feed_data(data[: head.end()] if bodiless else data)
+            self._parser.feed_data(data[: head.end()] if bodiless or chunked else data)
         except httptools.HttpParserError:
-            if not self._headed:
+            if not self._complete:  # It refused the head.
                 return self._start_h11(data, inbox)
-            fault = True
-        if bodiless:
-            # The parser does not know the request, and may be waiting for a body.
+            surplus = True
+        if bodiless or chunked:
+            # The parser may be waiting for a body that it will not get.
             self._parser = httptools.HttpResponseParser(self)
+        if bodiless:
             self._complete = True
-            fault = fault or len(data) > head.end()
+            surplus = surplus or len(data) > head.end()
         if version != b"HTTP/1.1":
             self.reusable = False
-        self._head_fields = self._fields if self._complete else self._fields[:]
         self._begin(inbox, status, self._fields, version, reason)
-        self._deliver(inbox, fault)
+        if chunked and not bodiless:
+            self._chunks = Chunks()
+            return self._read_body(data[head.end() :], inbox)
+        if not self._complete:
+            self._sized = any(field[1] == b"content-length" for field in self._fields)
+        self._deliver(inbox, surplus)
 
     def _read_body(self, data: memoryview, inbox: Inbox) -> None:
-        fault = False
+        surplus = False
         try:
-            self._parser.feed_data(data)
+            if self._chunks is None:
+                self._parser.feed_data(data)
+            else:
+                self._complete = self._chunks.feed(data, self._body)
+                surplus = self._chunks.surplus
         except httptools.HttpParserError:
-            fault = True
-        self._framing = 0 if self._body else self._framing + len(data)
-        if self._framing > _MAX_HEAD:
-            raise Malformed("The response's chunk header or trailers are too long")
-        self._deliver(inbox, fault)
+            surplus = True
+        finally:
+            self._deliver(inbox, surplus)  # What came before a bad chunk is good.
 
-    def _deliver(self, inbox: Inbox, fault: bool) -> None:
+    def _deliver(self, inbox: Inbox, surplus: bool) -> None:
         body = self._body
         inbox.chunks += body
         inbox.size += sum(map(len, body))
         body.clear()
         inbox.whole = self._complete
-        if fault:
+        if surplus:
             self.reusable = False
-            if not self._complete:
-                raise Malformed("The response's body is not framed as it should be")
 
     def _begin(
         self, inbox: Inbox, status: int, fields: Fields, version: bytes, reason: bytes
@@ -180,7 +176,7 @@ class Reader:
         request = self._request
         assert request is not None
         self.reusable = False
-        self._h11 = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD)
+        self._h11 = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD)
         # h11 needs to know just enough of the request to tell what may answer it.
         headers = [(b"host", b"-")]
         if header(request.headers, b"upgrade"):
@@ -200,6 +196,8 @@ class Reader:
                 # h11 goes on to quote the bytes, which may hold a header's value.
                 cause = re.split(r":? (?:bytearray\(|b['\"])", str(error))[0]
                 raise Malformed(cause) from None
+            except ValueError:  # From `int`, which refuses thousands of digits.
+                raise Malformed("The response's Content-Length is too long") from None
             if isinstance(event, h11.Response | h11.InformationalResponse):
                 if event.status_code >= 200 or event.status_code == 101:
                     fields = [(k, k.lower(), v) for k, v in event.headers.raw_items()]

@@ -106,7 +106,9 @@ async def upload(
     watch.uploading()
     watch.enter(CALLER)
     async for chunk in request.stream:
-        view = memoryview(bytes(chunk))
+        view = memoryview(chunk)
+        if type(chunk) is not bytes:  # The caller may fill its buffer again.
+            view = memoryview(view.tobytes())
         total += len(view)
         if length != CHUNKED and total > length:
             raise httpx.LocalProtocolError("The body is longer than its Content-Length")
