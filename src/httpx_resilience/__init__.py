@@ -13,6 +13,7 @@ from ._events import (
     Event,
     FallbackUsed,
     Hedged,
+    LetterSettled,
     LimitChanged,
     Refused,
     Retried,
@@ -22,6 +23,8 @@ from ._events import (
 from ._fallbacks.chain import Degraded, degraded
 from ._fallbacks.failover import Failover
 from ._fallbacks.last_good import LastGood
+from ._fallbacks.outbox.provider import Outbox
+from ._fallbacks.outbox.store import OutboxError
 from ._fallbacks.static import Static
 from ._scopes import Priority, deadline, priority, time_left
 from ._settings.computed import Computed
@@ -35,6 +38,7 @@ from ._settings.protections import (
     RateLimit,
     Retry,
 )
+from ._settings.provider import Unconfirmed
 from ._steering import CircuitControl
 from ._transport import ResilientTransport
 
@@ -57,7 +61,10 @@ __all__ = [
     "Hedge",
     "Hedged",
     "LastGood",
+    "LetterSettled",
     "LimitChanged",
+    "Outbox",
+    "OutboxError",
     "Policy",
     "Priority",
     "RateLimit",
@@ -70,6 +77,7 @@ __all__ = [
     "Snapshot",
     "StateChanged",
     "Static",
+    "Unconfirmed",
     "deadline",
     "degraded",
     "priority",

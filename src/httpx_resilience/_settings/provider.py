@@ -23,8 +23,14 @@ def identity_of(holder: object) -> str:
     key = id(holder)
     if key not in _identities:
         _identities[key] = secrets.token_hex(16)
-        weakref.finalize(holder, _identities.pop, key, None)
+        weakref.finalize(holder, _identities.__delitem__, key)
     return _identities[key]
+
+
+def partition_label(request: httpx.Request) -> str | None:
+    """The label that the request's own policy gives, if any."""
+    policy = request.extensions.get("resilience")
+    return None if policy is None else policy._given.get("partition")
 
 
 class Unconfirmed(_Picklable, httpx.TransportError):

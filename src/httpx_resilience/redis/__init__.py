@@ -8,5 +8,7 @@ except ImportError as error:
     ) from error
 
 from .fleet import Fleet
+from .last_good import LastGoodStore
+from .outbox import OutboxStore
 
-__all__ = ["Fleet"]
+__all__ = ["Fleet", "LastGoodStore", "OutboxStore"]

@@ -1,0 +1,72 @@
+"""What one transport runs for one location, however many `Outbox` objects name it."""
+
+import asyncio
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+import httpx
+
+from ..._events import logger
+from ..._settings.provider import Host
+from ..chain import ChainHost
+from .delivery import Delivery
+from .intake import Intake
+
+if TYPE_CHECKING:
+    from .provider import Outbox
+
+_QUIET = 60.0  # Seconds before the same complaint is logged again.
+_REMEMBERED_COMPLAINTS = 256
+
+
+class Office:
+    def __init__(self, first: "Outbox", host: Host) -> None:
+        self._host = cast(ChainHost, host)
+        self._location = first._location
+        # One upstream's credentials must never go to another.
+        self._for_strangers = replace(first, auth=None)
+        self._on_requests: dict[tuple[str, bytes], "Outbox"] = {}
+        self._complaints: dict[str, float] = {}
+        self._store = self._location._open_outbox(host)
+        self.intake = Intake(self._store)
+        self.delivery = Delivery(self._store, host, self.outbox_for, self.complain)
+
+    def partition_of(self, request: httpx.Request) -> str:
+        return self._host.call(request).partition.name
+
+    def meet(self, outbox: "Outbox", request: httpx.Request) -> None:
+        """Remember an outbox that is in no policy of the transport."""
+        origin = request.url.scheme, request.url.netloc
+        known = self._on_requests.get(origin)
+        if known is None or known.auth is None:
+            if self._configured_for(request) is None:
+                self._on_requests[origin] = outbox
+
+    def outbox_for(self, request: httpx.Request) -> "Outbox":
+        """The one whose settings apply when this request is delivered."""
+        origin = request.url.scheme, request.url.netloc
+        known = self._configured_for(request) or self._on_requests.get(origin)
+        return known or self._for_strangers
+
+    def complain(self, message: str, bug: Exception | None = None) -> None:
+        now = asyncio.get_running_loop().time()
+        if now >= self._complaints.get(message, -math.inf) + _QUIET:
+            if len(self._complaints) >= _REMEMBERED_COMPLAINTS:
+                self._complaints.clear()
+            self._complaints[message] = now
+            logger.error("%s", message, exc_info=bug)
+
+    async def aclose(self) -> None:
+        try:
+            await self.delivery.aclose()
+            await self.intake.aclose()
+        finally:
+            await self._store.aclose()
+
+    def _configured_for(self, request: httpx.Request) -> "Outbox | None":
+        for provider in self._host.call(request).host_plan.fallback:
+            if getattr(provider, "_location", None) == self._location:
+                if provider.accepts(request, False):
+                    return cast("Outbox", provider)
+        return None
