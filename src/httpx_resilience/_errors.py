@@ -72,14 +72,6 @@ class FailureStatus(_Picklable, httpx.HTTPStatusError):
     """The cause of a fallback when the upstream answered with a failure or a 429."""
 
 
-def caused_by(error: BaseException, kind: type[BaseException]) -> Any:
-    """The first exception of `kind` in the chain of causes, or `None`."""
-    link: BaseException | None = error
-    while link is not None and not isinstance(link, kind):
-        link = link.__cause__
-    return link
-
-
 def redact(error: BaseException) -> None:
     """Cut from h11's message, and from its causes, the bytes that it quotes."""
     text, *quoted = re.split(r""":? (?:bytearray\(|b['"])""", str(error), maxsplit=1)
