@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import pytest
@@ -15,6 +16,15 @@ def no_proxy_variables(monkeypatch):
     for name in list(os.environ):
         if name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_leftover_loop(request):
+    """pytest-asyncio leaves an open loop behind, which `asyncio.run` would orphan."""
+    leftover = asyncio.get_event_loop_policy()._local._loop
+    if leftover is not None and "event_loop" not in request.fixturenames:
+        leftover.close()
+        asyncio.set_event_loop(None)
 
 
 @pytest.fixture

@@ -9,6 +9,12 @@ from typing import Any
 TOKEN = r"[-!#$%&'*+.^_`|~0-9a-zA-Z]"
 
 
+def shown(value: object) -> str:
+    """The value, for an error's message, unless it may hold userinfo or a query."""
+    text = repr(value)
+    return f"a {type(value).__name__}" if "@" in text or "?" in text else text
+
+
 def number(field: str, value: object, *, zero: bool = False) -> None:
     """Require a finite number above zero or, with `zero`, not below it."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
@@ -39,12 +45,12 @@ def status(field: str, value: Any) -> None:
 
 def instance(field: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{field} must be of type {kind.__name__}, not {value!r}")
+        raise TypeError(f"{field} must be of type {kind.__name__}, not {shown(value)}")
 
 
 def plain_function(field: str, value: object) -> None:
     if not callable(value) or inspect.iscoroutinefunction(value):
-        raise TypeError(f"{field} must be a function that is not async, not {value!r}")
+        raise TypeError(f"{field} must be a sync function, not {shown(value)}")
 
 
 def token(field: str, value: Any) -> None:
@@ -56,7 +62,7 @@ def token(field: str, value: Any) -> None:
 
 def collection(field: str, value: object) -> tuple[Any, ...]:
     if isinstance(value, (str, bytes)) or not isinstance(value, Iterable):
-        raise TypeError(f"{field} must be a list or a set, not {value!r}")
+        raise TypeError(f"{field} must be a list or a set, not {shown(value)}")
     return tuple(value)
 
 

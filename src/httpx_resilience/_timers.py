@@ -9,6 +9,7 @@ import math
 import os
 import random
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 # Our own generator, so that a program that seeds `random` draws what it drew before.
@@ -27,5 +28,6 @@ def call_at(
     when: float,
     callback: Callable[..., object],
     *args: Any,
+    context: Context | None = None,
 ) -> asyncio.TimerHandle:
-    return loop.call_at(whole_microseconds(when), callback, *args)
+    return loop.call_at(whole_microseconds(when), callback, *args, context=context)

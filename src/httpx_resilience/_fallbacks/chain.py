@@ -13,11 +13,11 @@ from .._events import FallbackUsed
 from .._messages import READS, UNWELL, preview
 from .._resend import send
 from .._scopes import Scope
-from .._settings.provider import Answer, Host, Need, Provider
+from .._settings.provider import Answer, Host, Need, Provider, Unconfirmed
 from .._timers import whole_microseconds
 from .._upstreams.body import discard
 from .._upstreams.call import Call
-from .._upstreams.outcomes import BAD_REQUEST
+from .._upstreams.outcomes import BAD_REQUEST, causes
 
 _GRACE = 0.25
 _DEGRADED = "resilience.degraded"
@@ -123,6 +123,8 @@ class _Chain:
                         if provider.instant
                         else self._in_time(provider, need)
                     )
+                except Unconfirmed:
+                    raise  # It may yet be sent, which the original error could deny.
                 except httpx.HTTPError:
                     continue
                 except Exception as bug:
@@ -145,16 +147,16 @@ class _Chain:
         left = until - call.alarms.loop.time()
         if left <= 0:
             return None
-        if not provider.interruptible or until == math.inf:
-            return await provider.answer(need)
-        try:
-            with Scope(until, left):
+        with Scope(until, left):
+            if not provider.interruptible or until == math.inf:
+                return await provider.answer(need)
+            try:
                 async with asyncio.timeout_at(whole_microseconds(until)) as limit:
                     return await provider.answer(need)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            return None
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                return None
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         """Raises unless the answer is a good one."""
@@ -185,10 +187,8 @@ class _Chain:
     def _mark(
         self, answer: Answer, provider: Provider, cause: Exception
     ) -> httpx.Response:
-        link: BaseException | None = cause
-        while link is not None and link.__traceback__ is not None:
+        for link in causes(cause):
             link.__traceback__ = None  # Or the response would keep our frames alive.
-            link = link.__cause__ or link.__context__
         response, partition = answer.response, self._call.partition
         mark = Degraded(provider, cause, answer.age)
         response.extensions = {**response.extensions, _DEGRADED: mark}

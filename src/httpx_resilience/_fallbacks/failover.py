@@ -1,5 +1,6 @@
 """The same request at another origin."""
 
+import re
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
@@ -34,12 +35,13 @@ class Failover(Provider):
         _checks.instance("Failover.forward_credentials", self.forward_credentials, bool)
         if not isinstance(self.url, httpx.URL):
             _checks.instance("Failover.url", self.url, str)
+        # Checked first, so that the errors below can quote the URL.
+        if re.search("[@?#]", str(self.url)):
+            raise ValueError("Failover.url takes no userinfo, query or fragment")
         try:
             origin = httpx.URL(str(self.url).strip())
         except httpx.InvalidURL as error:
             raise ValueError(f"Failover.url is not a URL: {error}") from None
-        if origin.userinfo or origin.query or origin.fragment:
-            raise ValueError("Failover.url takes no userinfo, query or fragment")
         if (
             origin.scheme not in ("http", "https")
             or not origin.host

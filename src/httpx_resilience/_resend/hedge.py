@@ -24,7 +24,6 @@ async def hedged(call: Call, queue: bool = True) -> httpx.Response:
     if after is None:
         return await attempt(call, queue)
     loop = call.alarms.loop
-    call.race_won = False
     runners = [loop.create_task(attempt(call, queue))]
     winner = None
     try:
@@ -35,6 +34,7 @@ async def hedged(call: Call, queue: bool = True) -> httpx.Response:
         call.race_won = True
         if running := [runner for runner in runners if runner.cancel()]:
             await asyncio.wait(running)
+        call.race_won = False
         winner = chosen
         return winner.result()
     finally:

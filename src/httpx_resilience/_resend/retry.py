@@ -9,14 +9,14 @@ from email.utils import mktime_tz, parsedate_tz
 
 import httpx
 
-from .._errors import Rejected, caused_by
+from .._errors import Rejected
 from .._events import Retried
 from .._messages import header
 from .._settings.protections import Retry, pause
 from .._timers import whole_microseconds
 from .._upstreams.body import Body, discard
 from .._upstreams.call import Call
-from .._upstreams.outcomes import BAD_REQUEST
+from .._upstreams.outcomes import BAD_REQUEST, causes
 
 _LONGEST_RETRY_AFTER = 60.0
 
@@ -78,7 +78,7 @@ def _delay(call: Call, retry: Retry, result: Result, number: int) -> float | Non
         asked = retry_after(result) or 0.0
     elif isinstance(result, BAD_REQUEST):
         return None
-    elif caused_by(result, ssl.SSLCertVerificationError):
+    elif any(isinstance(e, ssl.SSLCertVerificationError) for e in causes(result)):
         return None  # The next handshake would show the same certificate.
     if asked > _LONGEST_RETRY_AFTER or not call.may_resend(status):
         return None

@@ -47,7 +47,8 @@ def _provider(value: object) -> Provider:
         return value
     if callable(value) and not isinstance(value, type):
         return Computed(value)
-    raise TypeError(f"Policy.fallback takes providers and functions, not {value!r}")
+    shown = _checks.shown(value)
+    raise TypeError(f"Policy.fallback takes providers and functions, not {shown}")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

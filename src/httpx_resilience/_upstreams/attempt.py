@@ -191,9 +191,8 @@ class Attempt(Stopwatch):
         elif self.phase is CALLER or self.pool.dock.closed:
             self._record("neutral", type(error).__name__)
         elif isinstance(error, asyncio.CancelledError):
-            lost_race = self.call.race_won and self._status is None
             outcome = outcomes.of_cut(self.call, self._waited())
-            self._record("neutral" if lost_race else outcome, type(error).__name__)
+            self._record("neutral" if self.call.race_won else outcome, "CancelledError")
         else:
             outcome = outcomes.of_error(self.call, error, self._waited())
             self._record(outcome, type(error).__name__)

@@ -1,7 +1,7 @@
 """Whether the upstream is to blame for the way that an attempt went."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import httpx
 
@@ -54,7 +54,13 @@ def of_error(call: Call, error: BaseException, waited: float) -> Outcome:
 def _is_local(error: httpx.TransportError) -> bool:
     if isinstance(error, (*BAD_REQUEST, Rejected, httpx.PoolTimeout)):
         return True
-    cause: Any = error
-    while cause is not None and getattr(cause, "errno", None) not in LOCAL_ERRNOS:
-        cause = cause.__cause__
-    return cause is not None
+    return any(getattr(e, "errno", None) in LOCAL_ERRNOS for e in causes(error))
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error and those that led to it, each once: respx links them in a ring."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextvars import copy_context
 from typing import NamedTuple
 
 from .._engines.interface import AWAITING, CALLER, CONNECTING, Phase, Timeouts
@@ -42,6 +43,7 @@ class Stopwatch:
         "_young",
         "_timer",
         "_armed",
+        "_context",
     )
 
     def __init__(self, call: Call, now: float) -> None:
@@ -56,6 +58,8 @@ class Stopwatch:
         self._bounded = True  # Whether the deadline and the attempt's timeout apply.
         self._sent_at = self._upload_began = self._armed = _INF
         self._timer: asyncio.TimerHandle | None = None
+        # The sweep runs in another call's context, and a listener may seek our span.
+        self._context = copy_context() if call.partition.listeners else None
 
         soonest = call.deadline()
         if call.plan.attempt_timeout is not None:
@@ -154,7 +158,7 @@ class Stopwatch:
             if self._timer is not None:
                 self._timer.cancel()
             self._armed = at
-            self._timer = call_at(self.loop, at, self._ring)
+            self._timer = call_at(self.loop, at, self._ring, context=self._context)
 
     def _ring(self) -> None:
         if self.waiter is not None and self.waiter.done():

@@ -1,0 +1,1 @@
+"""One slow service, met by stock httpx and by `ResilientTransport` side by side."""
