@@ -64,6 +64,12 @@ async def in_background(client, *paths):
     await asyncio.gather(*calls)
 
 
+async def overload(client):
+    """Moves an adaptive limit."""
+    for path in ["/200/0.01"] * 2 + ["/503/0.5"] * 2:
+        await asyncio.gather(*(client.get(path, timeout=None) for _ in range(40)))
+
+
 async def a_bad_day(client):
     """Brings about each event of a call, and each reason for a refusal."""
     transport = transport_of(client)

@@ -22,7 +22,7 @@ from httpx_resilience import (
 )
 from tests.support.clients import URL, protected, record, result_of, transport_of
 from tests.support.servers import answer, serve
-from tests.watching.support import NAME, a_bad_day, in_background, scripted
+from tests.watching.support import NAME, a_bad_day, in_background, overload, scripted
 
 
 @pytest.mark.looptime
@@ -93,8 +93,7 @@ async def test_limit_changes_lead_to_the_limit_in_the_snapshot():
     ) as client:
         await client.get("/200/0.01")
         limit = record(client).limit
-        for path in ["/200/0.01"] * 2 + ["/503/0.5"] * 3:
-            await asyncio.gather(*(client.get(path, timeout=None) for _ in range(40)))
+        await overload(client)
         moves = [event for event in events if isinstance(event, LimitChanged)]
         assert moves
         assert [move.old for move in moves] == [limit] + [m.new for m in moves[:-1]]

@@ -132,12 +132,29 @@ async def test_a_crawl_is_bounded_in_metrics_and_spelt_out_in_spans(sdk):
     assert short(last.attributes)["partition"] == "http://h9.test:80"
 
 
-async def test_the_global_provider_may_be_set_between_two_transports(sdk, monkeypatch):
+@pytest.fixture
+def no_global_provider(monkeypatch):
+    """OpenTelemetry lets a process set it only once."""
     proxy = global_state._ProxyMeterProvider()
     monkeypatch.setattr(global_state, "_PROXY_METER_PROVIDER", proxy)
     monkeypatch.setattr(global_state, "_METER_PROVIDER", None)
     monkeypatch.setattr(global_state, "_METER_PROVIDER_SET_ONCE", Once())
     monkeypatch.setattr(opentelemetry, "_by_provider", {})
+
+
+async def test_a_provider_may_become_the_global_one_later(sdk, no_global_provider):
+    async with scripted() as explicit, scripted() as late:
+        sdk.watch(explicit)
+        metrics.set_meter_provider(sdk.meters)
+        opentelemetry.instrument(transport_of(late))
+        for client in explicit, late:
+            await client.get("/200")
+    assert successes(sdk) == {NAME: 2}
+
+
+async def test_the_global_provider_may_be_set_between_two_transports(
+    sdk, no_global_provider
+):
     async with scripted() as early, scripted() as late, scripted() as explicit:
         opentelemetry.instrument(transport_of(early))
         metrics.set_meter_provider(sdk.meters)

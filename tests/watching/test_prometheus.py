@@ -11,11 +11,25 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.openmetrics import exposition, parser
 
-from httpx_resilience import Breaker, Bulkhead, Policy, ResilientTransport
+from httpx_resilience import (
+    Adaptive,
+    Breaker,
+    Bulkhead,
+    LimitChanged,
+    Policy,
+    ResilientTransport,
+)
 from httpx_resilience.prometheus import instrument
 from tests.support.clients import URL, own, result_of, transport_of
 from tests.support.programs import program
-from tests.watching.support import NAME, a_bad_day, in_background, metered, scripted
+from tests.watching.support import (
+    NAME,
+    a_bad_day,
+    in_background,
+    metered,
+    overload,
+    scripted,
+)
 
 
 def partitions(registry):
@@ -116,7 +130,8 @@ async def test_a_host_given_by_name_has_its_label_when_the_rest_are_used_up():
 
 async def test_the_ports_of_a_named_host_are_bounded_too():
     registry = CollectorRegistry()
-    async with scripted(hosts={"upstream.test": Policy()}) as client:
+    hosts = {"upstream.test": Policy(), "*.crawl.test": Policy()}
+    async with scripted(hosts=hosts) as client:
         metered(client, registry, max_partitions=1)
         for port in range(1, 20):
             await client.get(f"{URL}:{port}")
@@ -158,10 +173,11 @@ async def test_a_dropped_transport_is_freed_and_its_counts_stay():
         read = metered(client, registry)
         await client.get("/200")
     gone = weakref.ref(transport_of(client))
+    (listener,) = (weakref.ref(f.__self__) for f in transport_of(client)._listeners)
     del client
     await asyncio.sleep(0.06)  # The last timer of the transport has run.
     gc.collect()
-    assert gone() is None
+    assert (gone(), listener()) == (None, None)
     assert (read("attempts_total", outcome="success"), read("slots_limit")) == (1, 0)
 
 
@@ -175,6 +191,37 @@ async def test_the_default_registry_gets_them_again_after_it_was_emptied():
             await client.get("/200")
         assert registry.get_sample_value(name, labels) == total
         registry.unregister(registry._names_to_collectors[name])
+
+
+async def test_transports_and_partitions_may_appear_in_the_midst_of_a_scrape():
+    class Busy(ResilientTransport):
+        def snapshot(self):
+            others.append(
+                instrument(ResilientTransport(verify=False), registry=registry)
+            )
+            return super().snapshot()
+
+    registry, others = CollectorRegistry(), []
+    busy = instrument(Busy(verify=False), registry=registry)
+    busy.circuit(URL).force_open()
+    metrics = registry._names_to_collectors["httpx_resilience_circuits"].metrics
+    assert partitions(registry) == {NAME}
+    for _ in metrics.series():
+        busy.circuit("http://new.test").force_open()
+    assert partitions(registry) == {NAME, "http://new.test:80"}
+
+
+@pytest.mark.looptime
+async def test_an_adaptive_limit_shows_in_its_gauge(caplog):
+    events, bulkhead = [], Bulkhead(limit=40, adaptive=Adaptive(minimum=4))
+    async with scripted(
+        bulkhead=bulkhead, breaker=None, listeners=[events.append]
+    ) as client:
+        read = metered(client)
+        await overload(client)
+        moves = [event for event in events if isinstance(event, LimitChanged)]
+        assert read("slots_limit") == moves[-1].new
+    assert "A listener raised" not in caplog.text
 
 
 def test_threads_that_count_and_scrape_at_once_lose_nothing():

@@ -36,6 +36,8 @@ from httpx_resilience import (
     Static,
     degraded,
 )
+from httpx_resilience.redis import Fleet
+from httpx_resilience.testing import Drill
 from tests.support.clients import URL, eventually, own, protected, transport_of
 from tests.support.servers import answer, free_port, serve
 from tests.watching.support import Telemetry, by_path, metered
@@ -325,6 +327,31 @@ async def test_an_outbox_that_delivers(witness, tmp_path, fate):
     witness.said.append(outbox)
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [f"-ERR unknown command 'AUTH', with args beginning with: '{SECRET}'", SECRET, ""],
+    ids=["refusal", "garbage", "silence"],
+)
+async def test_a_redis_that_turns_its_password_down(witness, caplog, reply):
+    async def script(peer):
+        await peer.reader.read(65536)
+        await peer.send(f"{reply}\r\n".encode() if reply else b"")
+
+    async with serve(script) as server:
+        fleet = Fleet(f"redis://{USERINFO}@127.0.0.1:{server.port}")
+        async with witness.client(**mocked(fleet=fleet)):
+            assert await witness.call() == 200
+            await eventually(lambda: "Redis at" in caplog.text)
+    witness.said.append(fleet)
+
+
+async def test_a_drill(witness):
+    fault = httpx.Response(503, headers=HEADERS)
+    async with witness.client(**mocked()):
+        with Drill(witness.transport, fault, share=1):
+            assert await witness.call() == 503
+
+
 async def test_a_response_that_is_never_closed(witness):
     async def endless(peer):
         await peer.head()
@@ -350,6 +377,7 @@ async def test_a_response_that_is_never_closed(witness):
         lambda: ResilientTransport(verify=False).circuit(secretive("ftp://a.test")),
         lambda: ResilientTransport(verify=False).circuit(f"http://u:{SECRET}/@a.test"),
         lambda: ResilientTransport(proxy=f"http://u:{SECRET}/@a.test", verify=False),
+        lambda: Fleet(f"redis://u:{SECRET}/@a.test"),
         lambda: Failover(secretive(URL)),
         lambda: Failover(f"{USERINFO}@a.test"),
         lambda: Failover(f"http://u:{SECRET}/@a.test"),
