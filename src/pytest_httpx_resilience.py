@@ -7,6 +7,7 @@ library are imported only by the tests that ask for something here.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
     if item.get_closest_marker("virtual_time") and inspect.iscoroutinefunction(
         function
     ):
-        if item.config.pluginmanager.hasplugin("asyncio"):
+        if "pytest_asyncio.plugin" in sys.modules:  # Or the mark would be unknown.
             item.add_marker("asyncio")
         # First, so that no other fixture sets a timer on the real clock. The list is
         # shared with the function's other parameters, which may not be marked.

@@ -1,5 +1,6 @@
 """Faults in real traffic. They enter below the protections and above the engine."""
 
+import asyncio
 import random
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -11,7 +12,6 @@ from .._engines.inner import _NOTHING_SENT
 from .._engines.interface import AWAITING, CONNECTING, Engine, Phase, Watch
 from .._events import logger
 from .._messages import Received, raw_body
-from .._scopes import _now
 from .._transport import ResilientTransport
 from ._bodies import as_source
 from ._hosts import covers
@@ -74,7 +74,8 @@ class Drill:
         self.struck = 0
         self._random = random.Random(self._seed)
         self._present = afresh(self._fault, self._random.getrandbits(32))
-        self._began = _now()
+        loop = asyncio._get_running_loop()
+        self._began = None if loop is None else loop.time()
         self._wrap = lambda engine: _DrilledEngine(engine, self)
         self._transport._set_drills((*self._transport._drills, self._wrap))
         logger.warning("A drill has begun: %r", self)
@@ -115,6 +116,8 @@ class _DrilledEngine:
 
     async def send(self, request: httpx.Request, watch: Watch) -> httpx.Response:
         drill = self._drill
+        if drill._began is None:
+            drill._began = asyncio.get_running_loop().time()
         if not drill._strikes(request):
             return await self._engine.send(request, watch)
         drill.struck += 1

@@ -195,8 +195,8 @@ class Flaky(Fault):
 class Outage(Fault):
     """Fails the attempts that arrive between two times.
 
-    The times count from the start of the drill or the simulation. In a test they count
-    from when the outermost fault was made or, with no loop running then, first called.
+    The times count from when the outermost fault was made, or its drill or simulation
+    started. If no event loop was running then, they count from the first attempt.
 
     Attributes:
         start: Seconds until it begins.

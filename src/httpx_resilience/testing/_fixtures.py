@@ -24,4 +24,6 @@ def recording() -> Iterator[Recorder]:
 
 def reset_all() -> None:
     for transport in list(_transport.transports):
-        transport.reset()
+        # That would reset the whole fleet, whose Redis may not be the tests' own.
+        if transport._fleet is None:
+            transport.reset()

@@ -16,7 +16,7 @@ _RESULTS = {
     "refusals": "#e69f00",
     "errors": "#d55e00",
 }
-_LINES = ("#0072b2", "#cc79a7")
+_LINES = ({"color": "#0072b2"}, {"color": "#cc79a7", "linestyle": "--"})
 
 
 def draw(report: "Report", title: str) -> "Figure":
@@ -33,7 +33,7 @@ def draw(report: "Report", title: str) -> "Figure":
         load, report, "peak", {"peak_in_flight": "in flight", "peak_queued": "queued"}
     )
     for axes in calls, latency, load:
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, axes.dataLim.ymax * 1.1 if axes.dataLim.ymax > 0 else 1)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     load.set(xlabel="when the call began (s)", xlim=(0, report.end))
@@ -70,8 +70,8 @@ def _draw_results(axes: Any, report: "Report") -> None:
 
 
 def _draw_lines(axes: Any, report: "Report", unit: str, names: dict[str, str]) -> None:
-    for (name, label), colour in zip(names.items(), _LINES, strict=True):
+    for (name, label), style in zip(names.items(), _LINES, strict=True):
         values = [getattr(step, name) for step in report.timeline]
         values = [float("nan") if value is None else value for value in values]
-        axes.stairs(values, _edges(report), baseline=None, color=colour, label=label)
+        axes.stairs(values, _edges(report), baseline=None, label=label, **style)
     axes.set_ylabel(unit)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import httpx
 
@@ -36,14 +36,7 @@ class Recorder:
 
     def of(self, kind: type[E], /, **fields: Any) -> list[E]:
         """The events of this class whose fields have these values."""
-        if not (isinstance(kind, type) and issubclass(kind, Event)):
-            raise TypeError(f"Expected a class of events, not {kind!r}")
-        known = [field.name for field in dataclasses.fields(kind)]
-        # A misspelt name would match nothing, and `assert_none` would always pass.
-        if unknown := [name for name in fields if name not in known]:
-            raise TypeError(
-                f"{kind.__name__} has no field {unknown[0]!r}, only {', '.join(known)}"
-            )
+        _check_query(kind, fields)
         partition = fields.pop("partition", None)
         return [
             event
@@ -99,6 +92,23 @@ class Recorder:
         if (extra := len(lines) - _MOST_LINES) > 0:
             lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = [f"... {extra} more lines"]
         return "\n".join(lines)
+
+
+def _check_query(kind: type[Event], fields: dict[str, Any]) -> None:
+    """A misspelling would match nothing, and so `assert_none` would always pass."""
+    if not (isinstance(kind, type) and issubclass(kind, Event)):
+        raise TypeError(f"Expected a class of events, not {kind!r}")
+    types = get_type_hints(kind)
+    for name, value in fields.items():
+        if name not in types:
+            raise TypeError(
+                f"{kind.__name__} has no field {name!r}, only {', '.join(types)}"
+            )
+        choices = get_args(types[name])
+        if get_origin(types[name]) is Literal and value not in choices:
+            raise ValueError(
+                f"{kind.__name__}.{name} is one of {choices}, not {value!r}"
+            )
 
 
 def _describe(event: Event, skip: str = "") -> str:

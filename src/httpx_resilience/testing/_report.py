@@ -156,7 +156,7 @@ def _timeline(log: Log) -> tuple[Tally, ...]:
     calls: list[list[Called]] = [[] for _ in range(steps)]
     for call in log.calls:
         calls[step_of(call.at)].append(call)
-    attempts = Counter(map(step_of, log.attempts))
+    attempts = Counter(step_of(at) for at in log.attempts if at < log.duration)
     return tuple(
         _tally(step * width, (step + 1) * width, calls[step], attempts[step])
         for step in range(steps)

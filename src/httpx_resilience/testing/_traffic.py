@@ -2,13 +2,15 @@
 
 import asyncio
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import httpx
 
+from .._engines.interface import Engine, Watch
 from .._errors import Rejected
-from .._events import AttemptFinished, Event, State, StateChanged
+from .._events import Event, State, StateChanged
 from .._fallbacks.chain import degraded
 from .._messages import UNWELL
 from .._timers import whole_microseconds
@@ -24,7 +26,7 @@ class Called(NamedTuple):
     at: float
     latency: float
     result: Result
-    in_flight: int  # Attempts at the upstream, and calls in its queue, as it began.
+    in_flight: int  # This and `queued` are as the call found them.
     queued: int
 
 
@@ -53,11 +55,12 @@ async def drive(
     partition = registry.partition(place, (), place.root.plan.partition, began)
 
     def listen(event: Event) -> None:
-        if event.partition == partition.name:  # Not the target of a failover.
-            if isinstance(event, AttemptFinished):
-                log.attempts.append(max(0, loop.time() - began - event.latency))
-            elif isinstance(event, StateChanged):
-                log.states.append((loop.time() - began, event.new))
+        if isinstance(event, StateChanged) and event.partition == partition.name:
+            log.states.append((loop.time() - began, event.new))
+
+    def count(watch: Watch) -> None:
+        if watch.origin == place.origin:  # Not the target of a failover.
+            log.attempts.append(loop.time() - began)
 
     async def call() -> None:
         at, slots = loop.time(), partition.slots
@@ -71,6 +74,7 @@ async def drive(
             log.calls.append(Called(at - began, loop.time() - at, result, *load))
 
     transport.add_listener(listen)
+    transport._set_drills((lambda engine: _Counted(engine, count),))
     try:
         async with asyncio.timeout(duration + _AFTERMATH), asyncio.TaskGroup() as calls:
             at = 0.0
@@ -82,6 +86,19 @@ async def drive(
     except ExceptionGroup as bugs:  # In the user's own functions, so all much alike.
         raise bugs.exceptions[0] from bugs.exceptions[0].__cause__
     return log
+
+
+class _Counted:
+    def __init__(self, engine: Engine, count: Callable[[Watch], None]) -> None:
+        self._engine = engine
+        self._count = count
+
+    async def send(self, request: httpx.Request, watch: Watch) -> httpx.Response:
+        self._count(watch)
+        return await self._engine.send(request, watch)
+
+    async def aclose(self) -> None:
+        await self._engine.aclose()
 
 
 async def _get(transport: ResilientTransport, request: httpx.Request) -> Result:
