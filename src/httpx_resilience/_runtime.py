@@ -50,6 +50,12 @@ class Runtime:
         running = loop is not None and loop.is_running()
         return running and loop is not asyncio._get_running_loop()
 
+    def needs_its_loop(self) -> bool:
+        """Whether a change must be left to the loop, which alone serves waiters."""
+        if self.loop is None or self.loop.is_running():
+            return self.on_another_thread()
+        return any(p.snapshot().queued for p in self.registry.partitions.values())
+
     def now(self) -> float:
         return 0.0 if self.loop is None else self.loop.time()
 

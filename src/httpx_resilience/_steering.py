@@ -2,11 +2,28 @@
 
 from collections.abc import Callable
 
+import httpx
+
 from ._guards.breaker import Circuit
+from ._settings.patterns import DEFAULT_PORTS
+
+
+def whole_url(url: str | httpx.URL) -> httpx.URL:
+    """A circuit's URL. The error does not quote it, since it may hold a login."""
+    try:
+        target = httpx.URL(url.strip() if isinstance(url, str) else url)
+    except httpx.InvalidURL:
+        target = httpx.URL()
+    if target.scheme not in DEFAULT_PORTS or not target.host:
+        raise ValueError("A circuit needs a whole URL, such as https://host")
+    return target
 
 
 class CircuitControl:
-    """What `ResilientTransport.circuit` returns. It can be kept and used again."""
+    """What `ResilientTransport.circuit` returns. It can be kept and used again.
+
+    With a `fleet`, each method reaches every worker.
+    """
 
     def __init__(self, apply: Callable[[Callable[[Circuit], None]], None]) -> None:
         self._apply = apply

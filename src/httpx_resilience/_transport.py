@@ -1,6 +1,7 @@
 """The transport: the order of the stack, and its life across loops and processes."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +12,8 @@ import httpx
 from httpx._types import CertTypes, VerifyTypes
 
 from . import _checks
-from ._engines.inner import Chores, InnerEngine
 from ._engines.interface import Engine
+from ._engines.mend import engine_for
 from ._engines.options import Options
 from ._engines.sockets import SocketEngine
 from ._events import Listener, Snapshot
@@ -20,10 +21,9 @@ from ._fallbacks.chain import with_fallback
 from ._guards.breaker import Circuit
 from ._resend import send
 from ._runtime import Runtime, Wrapper
-from ._settings.patterns import DEFAULT_PORTS
 from ._settings.policy import INHERIT, Inherit, Policy
 from ._settings.provider import identity_of
-from ._steering import CircuitControl
+from ._steering import CircuitControl, whole_url
 from ._upstreams.call import Call
 from ._upstreams.peers import BaseFleet
 from ._upstreams.registry import Limits, Registry
@@ -80,7 +80,7 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         http2: bool = False,
         trust_env: bool = True,
         proxy: httpx.Proxy | httpx.URL | str | None = None,
-        uds: str | None = None,
+        uds: str | os.PathLike[str] | None = None,
         local_address: str | None = None,
     ) -> None:
         self._router = Router(default, hosts)
@@ -125,7 +125,7 @@ class ResilientTransport(httpx.AsyncBaseTransport):
                     "that transport: here they would have no effect"
                 )
             self._reach = transport
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._drills: tuple[Wrapper, ...] = ()
         self._runtime = self._new_runtime()
         transports.add(self)
@@ -159,11 +159,14 @@ class ResilientTransport(httpx.AsyncBaseTransport):
     def circuit(
         self, url: str | httpx.URL, *, partition: str | None = None
     ) -> CircuitControl:
-        """The circuit that guards calls to `url`, or those with a `partition` label."""
-        target = httpx.URL(url)
-        if target.scheme not in DEFAULT_PORTS or not target.host:
-            raise ValueError("circuit() needs a whole URL, such as https://host")
-        if partition is not None:
+        """The circuit that guards calls to `url`, or those with a `partition` label.
+
+        A name from `snapshot` works as `url`, with its label.
+        """
+        target = whole_url(url)
+        if partition is None:
+            partition = target.fragment or None
+        else:
             _checks.instance("partition", partition, str)
 
         def act(runtime: Runtime, action: Callable[[Circuit], None]) -> None:
@@ -178,7 +181,10 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         return CircuitControl(lambda action: self._steer(lambda r: act(r, action)))
 
     def reset(self) -> None:
-        """Clear every partition, and the data that fallbacks hold in memory."""
+        """Clear every partition, and the data that fallbacks hold in memory.
+
+        With a `fleet`, this resets the circuits of every worker.
+        """
 
         def reset(runtime: Runtime) -> None:
             runtime.registry.reset(runtime.now())
@@ -194,13 +200,14 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         hosts: Mapping[str, Policy] | None | Inherit = INHERIT,
     ) -> None:
         """Replace `default`, `hosts` or both. States, connections and waiters stay."""
-        self._router = router = Router(
-            self._router.default if default is INHERIT else default,
-            self._router.hosts if hosts is INHERIT else hosts,
-        )
+        with self._lock:
+            self._router = Router(
+                self._router.default if default is INHERIT else default,
+                self._router.hosts if hosts is INHERIT else hosts,
+            )
 
         def configure(runtime: Runtime) -> None:
-            runtime.registry.configure(router, runtime.now())
+            runtime.registry.configure(self._router, runtime.now())
             runtime.adopt_configured()
 
         self._steer(configure)
@@ -241,7 +248,7 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         if isinstance(self._reach, Options):
             engine, identity = SocketEngine(self._reach), self._reach.identity
         else:
-            engine = InnerEngine(self._reach, Chores())
+            engine = engine_for(self._reach)
             identity = identity_of(self._reach)
         runtime = Runtime(registry, engine, identity)
         runtime.wrap_engine(self._drills)
@@ -283,8 +290,9 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         return True
 
     def _steer(self, action: Callable[[Runtime], None]) -> None:
-        runtime = self._current()
-        if runtime.loop is not None and runtime.on_another_thread():
+        with self._lock:
+            runtime = self._current()
+        if runtime.loop is not None and runtime.needs_its_loop():
             runtime.loop.call_soon_threadsafe(action, runtime)
         else:
             action(runtime)

@@ -103,7 +103,10 @@ class Registry:
         self._shared_dock.capacity = size
         for partition in list(self.partitions.values()):
             origin, prefix, _ = partition.address
-            self._equip(partition, longest_prefix(router.routes(origin), prefix), now)
+            route = longest_prefix(router.routes(origin), prefix)
+            self._equip(partition, route, now)
+            if route.prefix != prefix:  # No new call will come to it.
+                self._clear(partition, now)
         self._cap.resize(size)
 
     def place(self, url: httpx.URL) -> Place:
@@ -140,9 +143,7 @@ class Registry:
         if self.peers is not None:
             self.peers.reset()
         for partition in list(self.partitions.values()):
-            partition.reset()
-            if partition.is_idle(now):
-                self._drop(partition)
+            self._clear(partition, now)
 
     def open(self) -> None:
         self._own_dock.closed = self._shared_dock.closed = False
@@ -170,6 +171,12 @@ class Registry:
             else:
                 partitions.move_to_end(stalest.name)
                 effort -= 1
+
+    def _clear(self, partition: Partition, now: float) -> None:
+        partition.reset()
+        # A listener that heard of the reset may have cleared it already.
+        if partition.is_idle(now) and self.partitions.get(partition.name) is partition:
+            self._drop(partition)
 
     def _drop(self, partition: Partition) -> None:
         del self.partitions[partition.name]
