@@ -42,3 +42,13 @@ class RedisServer:
         self.client.connection_pool.disconnect()
         self._process.kill()
         self._stack.close()
+
+    def listeners(self):
+        """How many workers are connected to a fleet."""
+        channels = self.client.pubsub_channels()
+        return sum(count for _, count in self.client.pubsub_numsub(*channels))
+
+    def statistics(self, command):
+        """The `calls` of a command so far, and the `usec` that they took."""
+        none = {"calls": 0, "usec": 0}
+        return self.client.info("commandstats").get(f"cmdstat_{command}", none)

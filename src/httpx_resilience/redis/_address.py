@@ -34,11 +34,12 @@ class Address:
             )
         self._kind = pool.connection_class
         self._options: dict[str, Any] = {**pool.connection_kwargs, **_FIXED}
+        self.database = self._options.get("db", 0)
 
     def __str__(self) -> str:
         get = self._options.get
         place = get("path") or f"{get('host', 'localhost')}:{get('port', 6379)}"
-        return f"{place}/{get('db', 0)}"
+        return f"{place}/{self.database}"
 
     def client(self) -> "Redis[bytes]":
         """A new one, since a client serves one loop in one process."""

@@ -37,6 +37,7 @@ class Link:
         self.address = address
         self.timeout = timeout
         self.up = True
+        self.quiet = False  # Whoever uses it reports an outage in its own words.
         self._loop = asyncio.get_running_loop()
         self._client = address.client()
         self._room = asyncio.Semaphore(_CONNECTIONS)
@@ -90,9 +91,8 @@ class Link:
     async def aclose(self) -> None:
         self._closed = True
         while self._tasks:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks, timeout=0.01)
+            await stop(self._tasks)
+            await asyncio.sleep(0)
         await self._disconnect()
 
     async def _supervise(self, operation: Operation[T], timeout: float) -> T:
@@ -105,47 +105,55 @@ class Link:
             if not task.done():
                 await asyncio.wait([task], timeout=timeout / 4)
         if not task.done():
-            while not task.done():
-                task.cancel()
-                await asyncio.wait([task], timeout=0.01)
-            raise self._lost(f"no answer in {timeout:g} s")
+            await stop({task})
+            raise self.lost(f"no answer in {timeout:g} s")
         try:
             result = task.result()
         except ReadOnlyError:
             await self._disconnect()  # After a failover, its name leads elsewhere.
-            raise self._lost("it is a replica", sent=False) from None
+            raise self.lost("it is a replica", sent=False) from None
         except ResponseError as error:
             message = f"Redis at {self.address} refused a command: {_describe(error)}"
             self.complain(message)
             raise Unavailable(message, sent=False) from None
         except (RedisError, OSError) as error:
             refused = isinstance(error.__context__, ConnectionRefusedError)
-            raise self._lost(_describe(error), sent=not refused) from None
+            raise self.lost(_describe(error), sent=not refused) from None
         if not self.up:
             self.up = True
             logger.info("Redis at %s is back", self.address)
         return result
 
-    def _lost(self, why: str, sent: bool = True) -> Unavailable:
+    def lost(self, why: str, sent: bool = True) -> Unavailable:
         message = f"Redis at {self.address} is unavailable ({why})"
-        if self.up and not self._closed:
+        if self.up and not (self._closed or self.quiet):
             logger.warning("%s. This worker carries on with local state.", message)
         self.up = False
         self._retry_at = self._loop.time() + _PAUSE * jitter.uniform(0.5, 1)
         return Unavailable(message, sent=sent)
 
     async def _disconnect(self) -> None:
-        """Abort: a polite close waits for a server that may have stopped reading."""
         pool: Any = self._client.connection_pool
         for connection in (*pool._available_connections, *pool._in_use_connections):
-            if connection.is_connected:
-                connection._writer.transport.abort()
-                await connection.disconnect(nowait=True)
+            await abort(connection)
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
             task.exception()  # Whoever waited for it may have gone.
+
+
+async def stop(tasks: set[asyncio.Task[Any]]) -> None:
+    """Cancel until they end, since redis-py can swallow a cancellation."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=0.01)
+
+
+async def abort(connection: Any) -> None:
+    """A polite close would wait for a server that may have stopped reading."""
+    if connection.is_connected:
+        connection._writer.transport.abort()
+        await connection.disconnect(nowait=True)
 
 
 def _describe(error: Exception) -> str:

@@ -6,13 +6,17 @@ from redis.asyncio import Redis
 
 from .. import _checks
 from .._settings.provider import Host
+from .._upstreams.peers import BaseFleet
 from ._address import Address
+from ._board import Board
 from ._link import Link
+from ._member import Member
 
 
-class Fleet:
+class Fleet(BaseFleet):
     """The workers that use one Redis server and one prefix.
 
+    Give it to `ResilientTransport(fleet=...)` to share circuits and rate limits.
     Building it connects to nothing, so it can be made at import and before a fork.
 
     Args:
@@ -45,6 +49,17 @@ class Fleet:
     @property
     def _identity(self) -> tuple[str, str]:
         return str(self._address), self.prefix
+
+    @property
+    def _channel(self) -> str:
+        # Redis has one set of channels for all its databases.
+        return self._key("news", "v1", str(self._address.database))
+
+    def _peers(self) -> Member:
+        return Member(self)
+
+    def _board(self, link: Link) -> Board:
+        return Board(link, self._key("circuits", "v1"), self._channel)
 
     def _key(self, *parts: str) -> str:
         return ":".join((self.prefix, *parts))
