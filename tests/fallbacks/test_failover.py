@@ -95,6 +95,14 @@ async def test_the_backup_gets_the_request_without_its_credentials(mocks):
     assert response.request.headers["host"] == "upstream.test"
 
 
+async def test_parameters_that_only_look_like_credentials_stay(mocks):
+    _, backup = mocks(503, 200)
+    harmless = "keywords=a&author_id=1&pageToken=p&sort_key=price"
+    async with failing_over() as client:
+        await client.get(f"/?{harmless}&authorization=x&author_key=y&authorised=z")
+    assert backup.requests[0].url.query.decode() == harmless
+
+
 async def test_credentials_go_along_when_the_user_says_so(mocks):
     _, backup = mocks(503, 200)
     async with failing_over(Failover(BACKUP, forward_credentials=True)) as client:

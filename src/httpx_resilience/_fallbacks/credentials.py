@@ -7,12 +7,19 @@ import httpx
 
 from .._messages import copy_request
 
-_names_secret = re.compile("auth|key|token|secret", re.IGNORECASE).search
+# These say what is asked for. Without them a request would get a different answer.
+_HARMLESS = re.compile(
+    r"keyword|author(?!i[sz])|max[-_]?tokens|(page|next|continuation)[-_]?token"
+    r"|(idempotency|sort|order|group|partition)[-_]?key"
+)
+
+
+def _names_secret(name: str) -> bool:
+    return bool(re.search("auth|key|token|secret", _HARMLESS.sub(" ", name.lower())))
 
 
 def _is_credential(header: str) -> bool:
-    name = header.lower()
-    return name == "cookie" or (name != "idempotency-key" and bool(_names_secret(name)))
+    return header.lower() == "cookie" or _names_secret(header)
 
 
 def strip_credentials(request: httpx.Request) -> tuple[httpx.Request, list[str]]:
