@@ -67,6 +67,7 @@ class Office:
     def _configured_for(self, request: httpx.Request) -> "Outbox | None":
         for provider in self._host.call(request).host_plan.fallback:
             if getattr(provider, "_location", None) == self._location:
-                if provider.accepts(request, False):
-                    return cast("Outbox", provider)
+                outbox = cast("Outbox", provider)
+                if outbox.takes(request.method):
+                    return outbox
         return None

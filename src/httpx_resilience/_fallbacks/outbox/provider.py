@@ -72,8 +72,10 @@ class Outbox(Provider):
         object.__setattr__(self, "_location", locate(self.path))
 
     def accepts(self, request: httpx.Request, own: bool) -> bool:
-        methods = ("POST",) if self.methods is None else self.methods
-        return request.method in methods and replayable(request)
+        return self.takes(request.method) and replayable(request)
+
+    def takes(self, method: str) -> bool:
+        return method == "POST" if self.methods is None else method in self.methods
 
     def start(self, host: Host) -> None:
         self._office(host).delivery.look_every(self.backoff.initial)

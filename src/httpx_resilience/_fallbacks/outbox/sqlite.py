@@ -55,7 +55,7 @@ class File:
     path: Path
 
     def _open_outbox(self, host: Host | None) -> "SQLiteStore":
-        if host is None and not self.path.exists():
+        if host is None and not (self.path.is_file() and self.path.stat().st_size):
             raise OutboxError(f"There is no outbox at {self.path}")
         return SQLiteStore(self.path)
 
