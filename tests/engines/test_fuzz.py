@@ -100,6 +100,7 @@ class Stage:
         verdicts = [judge(method, data, closed=True, strict=s) for s in (False, True)]
         assert ours in verdicts
 
+        client.cookies.clear()  # httpx's jar cannot send back every cookie it takes.
         await self.played.wait()
         assert (await client.get("/next")).text == "/next"
         await eventually(lambda: record(client).in_flight == 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import httpx
 
+from .._errors import redact
 from .._events import logger
 from .._messages import Received, copy_request, unread
 from .interface import CALLER, SENDING, Source, Watch
@@ -55,6 +56,9 @@ class InnerEngine:
             response = await self._transport.handle_async_request(request)
         except _NOTHING_SENT:
             watch.unsent()
+            raise
+        except httpx.ProtocolError as error:
+            redact(error)
             raise
         except ssl.SSLCertVerificationError as error:
             watch.unsent()
@@ -109,9 +113,13 @@ class InnerSource(Source):
         if stream is None:
             raise httpx.ReadError("The response was closed")
         chunks = self._chunks
-        while (chunk := await anext(chunks, None)) is not None:
-            if chunk:
-                return chunk
+        try:
+            while (chunk := await anext(chunks, None)) is not None:
+                if chunk:
+                    return chunk
+        except httpx.ProtocolError as error:
+            redact(error)
+            raise
         if self._stream is None:
             raise httpx.ReadError("The response was closed")
         await stream.aclose()

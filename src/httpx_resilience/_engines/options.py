@@ -24,6 +24,11 @@ def _require(module: str, extra: str) -> None:
 def _proxy(value: httpx.Proxy | httpx.URL | str) -> httpx.Proxy:
     try:
         proxy = value if isinstance(value, httpx.Proxy) else httpx.Proxy(value)
+    except httpx.InvalidURL:
+        # httpx's message may quote a password, having taken it for the port.
+        raise ValueError(
+            "proxy is not a URL. Percent-encode any / ? or # in its password"
+        ) from None
     except ValueError:
         # httpx's message quotes the URL, which may hold a user's name.
         raise ValueError("A proxy's scheme must be http, https or socks5") from None

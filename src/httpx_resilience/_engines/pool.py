@@ -46,7 +46,7 @@ class Connection:
     def release(self) -> None:
         """Offer the connection to the next request."""
         pool, dock, now = self.pool, self.dock, self.loop.time()
-        surplus = len(pool.members) > pool.limit or dock is not pool.dock
+        surplus = len(pool.members) > pool.limit or len(dock.members) > dock.capacity
         if self.closed or surplus or now >= self.retires:
             self.close()
             return
@@ -82,8 +82,8 @@ class Dock:
         self.idle: OrderedDict[Connection, None] = OrderedDict()  # Oldest first.
         self.timer: asyncio.TimerHandle | None = None
 
-    def make_room(self) -> None:
-        while self.idle and len(self.members) >= self.capacity:
+    def make_room(self, places: int) -> None:
+        while self.idle and len(self.members) + places > self.capacity:
             next(iter(self.idle)).close()
 
     def expire(self) -> None:
@@ -138,15 +138,25 @@ class Pool:
         if self.dock.closed:
             raise Rejected("The transport has been closed")
         self._trim(self.limit - 1)
-        self.dock.make_room()
+        self.dock.make_room(1)
         connection = Connection(self, key)
         self.members[connection] = self.dock.members[connection] = None
         return connection
 
     def configure(self, dock: Dock, limit: int) -> None:
         self.limit = limit
-        self._trim(limit if dock is self.dock else 0)
-        self.dock = dock
+        self._trim(limit)
+        old, self.dock = self.dock, dock
+        if old is dock:
+            return
+        for connection in self.members:
+            connection.dock = dock
+            dock.members[connection] = old.members.pop(connection)
+        for connection in self.idle:
+            dock.idle[connection] = old.idle.pop(connection)
+        dock.make_room(0)
+        if dock.timer is None:
+            dock.expire()
 
     def retire(self) -> None:
         """Close the idle connections, and the busy ones when they are done."""

@@ -68,14 +68,15 @@ class Channel(asyncio.BufferedProtocol):
             self.transport.write(data)
 
     def pause(self) -> None:
-        if not (self._paused or self.closed):
+        # Below any TLS: uvloop's drops what it holds if the peer closes while paused.
+        if not self._base.is_closing():
             self._paused = True
-            self.transport.pause_reading()
+            self._base.pause_reading()
 
     def resume(self) -> None:
-        if self._paused and not self.closed:
+        if self._paused and not self._base.is_closing():
             self._paused = False
-            self.transport.resume_reading()
+            self._base.resume_reading()
 
     def quiet(self) -> bool:
         """Whether nothing has come in, even what the loop has not yet noticed."""
@@ -118,9 +119,12 @@ class Channel(asyncio.BufferedProtocol):
             raise
         self.transport = transport
 
-    def expect_upload(self) -> None:
-        """From now on, stay congested until the kernel has every byte, so that closing
-        loses none, and read what the peer sent even if a write fails first."""
+    def lose_nothing(self) -> None:
+        """Make it safe to write while the peer answers, or just before closing.
+
+        From now on the channel is congested until the kernel has every byte, and what
+        the peer sent is read even if a write fails first.
+        """
         base = self._base
         if not self.closed and not isinstance(base.get_protocol(), _Underlay):
             base.set_protocol(_Underlay(base, self))
@@ -163,8 +167,8 @@ class _Underlay(asyncio.BufferedProtocol):
             self._channel.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # A server that refuses an upload answers and closes. Our next write then fails,
-        # and asyncio would drop the socket with the answer still unread in it.
+        # A server sends a refusal or a GOAWAY, and closes. Our next write then fails,
+        # and asyncio would drop the socket with those last words unread in it.
         inner, channel = self._inner, self._channel
         try:
             while exc is not None and not channel.closed:

@@ -1,7 +1,7 @@
 """Taking the framing off a chunked body.
 
-httptools refuses sizes and trailers that h11 accepts, and takes a length among the
-trailers for that of the next response. h11 is slow, and cannot take over midway.
+httptools takes a length among the trailers for that of the next response. h11 is slow,
+and cannot take over midway.
 """
 
 import re

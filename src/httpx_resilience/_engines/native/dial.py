@@ -14,7 +14,8 @@ from .channel import Channel
 
 _STAGGER = 0.25
 _BACKLOG_PAUSE = 0.005
-_BUFFER_SIZE = 256 * 1024
+# More than TLS yields from one read, so that none of it waits while the peer closes.
+_BUFFER_SIZE = 512 * 1024
 # Threads start only as needed. With few, a few hung names would stall every lookup.
 _MOST_LOOKUPS = 1024
 

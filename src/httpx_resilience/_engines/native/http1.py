@@ -8,7 +8,7 @@ from .channel import Channel
 from .chunks import Malformed
 from .inbox import HIGH_WATER, Inbox
 from .reader import Reader
-from .trace import Step, TracedSource
+from .trace import Step, TracedSource, report_closed
 from .writer import CHUNKED, Headers, encode_head, upload
 
 # Up to this size a body goes out with its head, in one write.
@@ -51,6 +51,8 @@ class Http1:
         except BaseException as error:
             lost = reused and self._dropped and isinstance(error, httpx.TransportError)
             inbox.abort()
+            if not isinstance(error, GeneratorExit):
+                await report_closed(request, "http11")
             if lost and watch.may_resend():
                 raise Unanswered from None
             raise
@@ -142,7 +144,7 @@ class Http1:
             return True
 
         self._uploading = True
-        channel.expect_upload()
+        channel.lose_nothing()
         async with Step(request, "http11.send_request_headers", request=request):
             self._start(head, watch)
         async with Step(request, "http11.send_request_body", request=request):

@@ -16,7 +16,7 @@ from ..interface import CALLER, CONNECTING, SENDING, Unanswered, Watch
 from ..pool import Connection
 from .channel import Channel
 from .inbox import HIGH_WATER, Inbox
-from .trace import Step, TracedSource
+from .trace import Step, TracedSource, report_closed
 from .writer import encode_head, upload
 
 _MOST_STREAMS = 128
@@ -74,6 +74,7 @@ class Http2:
     async def greet(self, watch: Watch) -> None:
         """Wait for the server's settings, which say how many streams it takes."""
         self._greeter = watch
+        self._channel.lose_nothing()
         self._flush()
         self._channel.hand_to(self)
         while self._greeter is not None and not self._channel.closed:
@@ -96,6 +97,8 @@ class Http2:
             return await self._step_through(request, length, stream)
         except BaseException as error:
             stream.abort()
+            if not isinstance(error, GeneratorExit):
+                await report_closed(request, "http2", stream_id=stream.id)
             if not isinstance(error, httpx.TransportError):
                 raise
             if stream.untaken:
@@ -200,7 +203,6 @@ class Http2:
             self._flush()
         async with Step(request, "http2.send_request_body", **details):
             if length is not None:
-                self._channel.expect_upload()
                 complete = await upload(request, length, watch, write)
                 if complete and stream.id in self._streams:
                     self._machine.end_stream(stream.id)

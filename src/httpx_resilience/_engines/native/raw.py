@@ -57,7 +57,7 @@ class RawStream(AsyncNetworkStream):
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         channel, view = self._channel, memoryview(buffer)
-        channel.expect_upload()
+        channel.lose_nothing()
         for start in range(0, len(view), _HIGH_WATER):
             if channel.closed:
                 raise httpcore.WriteError(str(self.error or "The peer has closed"))

@@ -12,6 +12,7 @@ import httptools
 import httpx
 
 from ..._checks import TOKEN
+from ..._errors import redact
 from ..._messages import header
 from .chunks import MAX_HEAD, Chunks, Malformed, find_blank_line
 from .inbox import Fields, Inbox
@@ -193,9 +194,8 @@ class Reader:
             try:
                 event = parser.next_event()
             except h11.ProtocolError as error:
-                # h11 goes on to quote the bytes, which may hold a header's value.
-                cause = re.split(r":? (?:bytearray\(|b['\"])", str(error))[0]
-                raise Malformed(cause) from None
+                redact(error)
+                raise Malformed(str(error)) from None
             except ValueError:  # From `int`, which refuses thousands of digits.
                 raise Malformed("The response's Content-Length is too long") from None
             if isinstance(event, h11.Response | h11.InformationalResponse):

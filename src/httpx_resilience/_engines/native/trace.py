@@ -1,5 +1,7 @@
 """The `trace` extension, with the events that httpcore would send."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import httpcore
@@ -37,6 +39,11 @@ class Step:
             await self._trace(f"{self._name}.failed", {"exception": error})
 
 
+async def report_closed(request: httpx.Request, protocol: str, **details: Any) -> None:
+    async with Step(request, f"{protocol}.response_closed", **details):
+        pass
+
+
 def _as_httpcore(request: httpx.Request) -> httpcore.Request:
     url = request.url
     return httpcore.Request(
@@ -59,9 +66,8 @@ class TracedSource(Source):
             request, f"{protocol}.receive_response_body", request=request, **details
         )
         self._started = False
-        self._closing: Step | None = Step(
-            request, f"{protocol}.response_closed", **details
-        )
+        self._closing: Callable[[], Awaitable[None]] | None
+        self._closing = partial(report_closed, request, protocol, **details)
 
     @property
     def whole(self) -> bool:  # type: ignore[override]
@@ -87,5 +93,4 @@ class TracedSource(Source):
     async def aclose(self) -> None:
         closing, self._closing = self._closing, None
         if closing is not None:
-            async with closing:
-                pass
+            await closing()

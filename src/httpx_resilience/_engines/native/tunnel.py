@@ -7,6 +7,7 @@ import httpcore
 import httpx
 from httpx._transports.default import map_httpcore_exceptions
 
+from ..._errors import redact
 from ..._settings.patterns import DEFAULT_PORTS
 from ..interface import CONNECTING, TUNNELLING, Origin, Watch
 from ..options import Options
@@ -53,6 +54,9 @@ async def establish(
             await _secure(
                 channel, request, watch, options.context, named, options.http2
             )
+    except httpx.ProtocolError as error:
+        redact(error)
+        raise
     except OSError as error:
         raise httpx.ConnectError(str(error) or type(error).__name__) from error
     if connection.closed:
@@ -157,3 +161,5 @@ async def _socks(
         )
     except SOCKSError as error:
         raise httpx.ProxyError(f"The SOCKS proxy's answer was bad: {error}") from error
+    except OverflowError:
+        raise httpx.ProxyError("SOCKS takes names of at most 255 bytes") from None
