@@ -44,6 +44,7 @@ class AdaptiveLimit:
         self._checked = math.inf  # The baseline as the last trial found it.
         self._trial: _Trial | None = None
         self._trial_due = -math.inf
+        self._unloaded: Reading | None = None  # A trial's result, until confirmed.
         self._strikes = 0  # Crowded rounds in a row.
         self._grown_from: int | None = None  # Until the step has proved harmless.
         self._stride = maximum  # The longest step up.
@@ -64,6 +65,7 @@ class AdaptiveLimit:
 
     def _decide(self, reading: Reading) -> int:
         trial, self._trial = self._trial, None
+        unloaded, self._unloaded = self._unloaded, None
         grown_from, self._grown_from = self._grown_from, None
         strikes, self._strikes = self._strikes + 1, 0
         excess = reading.level - self._baseline
@@ -75,6 +77,11 @@ class AdaptiveLimit:
             return self._half(reading)
         if trial is not None:
             return self._conclude(trial, reading)
+        if unloaded is not None and _follows(reading, unloaded):
+            # Latency came back with the load. So it was still climbing when the trial
+            # began, which hid the effect of the cut.
+            self._baseline, self._trial_due = math.inf, -math.inf
+            return self._cut(reading, routine=False)
         if excess > _CROWDED:
             return self._back_off(reading, excess, strikes)
         return self._cruise(reading)
@@ -116,15 +123,14 @@ class AdaptiveLimit:
         return self._half(reading)
 
     def _conclude(self, trial: _Trial, reading: Reading) -> int:
-        before = trial.reading
-        relief = before.level - reading.level
+        relief = trial.reading.level - reading.level
         if relief < -_AIM:
             # The upstream changed during the trial, which therefore shows nothing.
             return trial.limit
-        cut = min(2, max(_SMALLEST_CUT, before.load / reading.load))
-        if relief < _FOLLOWS * math.log(cut):
+        if not _follows(trial.reading, reading):
             # Latency did not follow all the way, so this is the unloaded upstream.
             self._adopt(reading.level + min(0, relief) / 2, reading)
+            self._unloaded = reading
             return trial.limit
         if not _FASTER < reading.level - self._baseline < _AIM:
             return self._cut(reading, routine=False)
@@ -137,3 +143,9 @@ class AdaptiveLimit:
 
     def _half(self, reading: Reading) -> int:
         return round(min(self.limit, reading.load) / 2)
+
+
+def _follows(heavy: Reading, light: Reading) -> bool:
+    """Whether latency differs between two rounds about as their load does."""
+    ratio = min(2, max(_SMALLEST_CUT, heavy.load / light.load))
+    return heavy.level - light.level >= _FOLLOWS * math.log(ratio)
