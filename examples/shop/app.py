@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import httpx
 import prometheus_client
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import BackgroundTasks, FastAPI, HTTPException, Response
 
 from httpx_resilience import (
     Bulkhead,
@@ -20,7 +20,6 @@ from httpx_resilience import (
     Rejected,
     ResilientTransport,
     Static,
-    degraded,
 )
 from httpx_resilience.asgi import LoadShedder
 from httpx_resilience.prometheus import instrument
@@ -89,7 +88,7 @@ def make_app(urls: Mapping[str, str], outbox: Path) -> FastAPI:
         return page
 
     @app.post("/checkout/{product}")
-    async def checkout(product: int) -> dict[str, str]:
+    async def checkout(product: int, tasks: BackgroundTasks) -> dict[str, str]:
         order = {"order": uuid.uuid4().hex, "product": _name(product)}
         try:
             payment = await client.post(f"{urls['payments']}/payments", json=order)
@@ -98,9 +97,12 @@ def make_app(urls: Mapping[str, str], outbox: Path) -> FastAPI:
             raise  # The shedder answers 503 with Retry-After, or 504.
         except httpx.HTTPError as error:
             raise HTTPException(502, "The payment was not confirmed") from error
-        url = f"{urls['notifications']}/notifications"
-        receipt = await client.post(url, json=order)
-        return order | {"receipt": "queued" if degraded(receipt) else "sent"}
+        # After the response, where the caller's deadline no longer applies.
+        tasks.add_task(send_receipt, order)
+        return order
+
+    async def send_receipt(order: dict[str, str]) -> None:
+        await client.post(f"{urls['notifications']}/notifications", json=order)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -1,5 +1,6 @@
 """Stand-ins for the services that the shop calls, with a switch to break each."""
 
+from collections import Counter
 from typing import Any, Literal
 
 from fastapi import Depends, FastAPI, HTTPException, Request
@@ -15,6 +16,7 @@ class Upstreams:
     def __init__(self) -> None:
         self.modes: dict[str, Mode] = dict.fromkeys(NAMES, "healthy")
         self.received: dict[str, list[Any]] = {"payments": [], "notifications": []}
+        self.refused: Counter[str] = Counter()
         self.app = app = FastAPI(dependencies=[Depends(self._misbehave)])
 
         @app.get("/recommendations/{product}")
@@ -39,9 +41,11 @@ class Upstreams:
         return self.modes
 
     async def _misbehave(self, request: Request) -> None:
-        mode = self.modes[request.url.path.split("/")[1]]
+        name = request.url.path.split("/")[1]
+        mode = self.modes[name]
         if mode == "hung":
             while (await request.receive())["type"] != "http.disconnect":
                 pass
         if mode != "healthy":
+            self.refused[name] += 1
             raise HTTPException(503)
