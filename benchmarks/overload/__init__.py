@@ -1,0 +1,1 @@
+"""Overload, with open-loop load: arrivals never wait for answers."""
