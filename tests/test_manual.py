@@ -29,8 +29,8 @@ RUN_THE_PAGE = """
 def test_the_page_runs():
     import asyncio, conftest
     if "main" in globals():
-        with conftest.mocked(), asyncio.Runner(loop_factory=asyncio.new_event_loop) as r:
-            r.run(main())
+        with conftest.mocked():
+            asyncio.run(main())
 """
 
 

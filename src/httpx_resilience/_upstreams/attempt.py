@@ -12,7 +12,7 @@ from . import outcomes
 from .admission import admit, admit_now
 from .body import Body, Shape
 from .call import Call
-from .stopwatch import Limit, Stopwatch
+from .stopwatch import TICK, Limit, Stopwatch
 
 _READ_AHEAD = 2**20
 _BUILT_IN_BODY = 64 * 1024
@@ -86,7 +86,7 @@ class Attempt(Stopwatch):
         return not resent and self.call.may_resend()
 
     def announce_deadline(self, request: httpx.Request, name: str) -> httpx.Request:
-        left = min(self.time_left(), self.call.enclosing - self.started)
+        left = self._announced_time(self.started)
         if left == math.inf:
             return request
         request = copy_request(request)
@@ -108,6 +108,10 @@ class Attempt(Stopwatch):
         slow_call = self.call.plan.slow_call
         if outcome != "success":
             response.extensions = {**response.extensions, UNWELL: True}
+            if outcome == "failure" and self.call.plan.deadline_header is not None:
+                # The header is rounded down, so an upstream that obeys it quits first.
+                if self._announced_time(self.loop.time()) <= 3 * TICK:
+                    outcome = outcomes.of_cut(self.call, self._waited())
         elif slow_call is not None and self._latency > slow_call:
             outcome = "failure"
         self._outcome = outcome
@@ -243,6 +247,9 @@ class Attempt(Stopwatch):
     def _check_cut(self) -> None:
         if self.cut is not None:
             raise asyncio.CancelledError  # The engine swallowed the one that we sent.
+
+    def _announced_time(self, now: float) -> float:
+        return min(self.ends(), self.call.enclosing) - now
 
     def _waited(self) -> float:
         return self.loop.time() - self.started - self.lost

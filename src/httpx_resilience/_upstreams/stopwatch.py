@@ -127,8 +127,8 @@ class Stopwatch:
         if not self._young:
             self.schedule()
 
-    def time_left(self) -> float:
-        return min(self.call.deadline(), self._expires) - self.loop.time()
+    def ends(self) -> float:
+        return min(self.call.deadline(), self._expires)
 
     def lift(self, *, named: bool) -> None:
         """End the built-in deadline and, with `named`, those that the user set."""
