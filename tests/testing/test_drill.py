@@ -37,6 +37,7 @@ from tests.support.clients import (
     result_of,
     transport_of,
 )
+from tests.support.mocks import Pieces, streamed
 from tests.support.servers import free_port, serve
 
 virtual = pytest.mark.virtual_time
@@ -127,6 +128,21 @@ async def test_an_injected_fault_counts_as_a_real_one(
 
 
 @virtual
+async def test_the_built_in_deadline_runs_from_the_real_request(upstream):
+    upstream.get("/").mock(side_effect=Slow(4, then=Dripping()))
+    async with protected() as client:
+        with drill(client, Slow(1)):
+            assert (await result_of(client.get("/")), now()) == (DeadlineExceeded, 31)
+
+
+@virtual
+async def test_a_function_may_answer_with_a_stream_of_its_own():
+    async with protected() as client:
+        with drill(client, streamed(b"a", 1, b"b")):
+            assert ((await client.get("/")).text, now()) == ("ab", 1)
+
+
+@virtual
 async def test_each_drop_renews_the_read_timeout_while_reading_ahead():
     async with protected(fallback=Static()) as client:
         with drill(client, Dripping(then=httpx.Response(200, text="x" * 20))):
@@ -208,6 +224,29 @@ async def test_an_outage_counts_from_each_start(upstream):
                 assert await result_of(client.get("/")) == 503
                 await asyncio.sleep(1)
                 assert await result_of(client.get("/")) == 200
+
+
+async def test_each_start_has_the_fault_as_new():
+    async with protected() as client:
+        once = drill(client, Fails(1, 503, then=200))
+        for _ in range(2):
+            with once:
+                assert [await result_of(client.get("/")) for _ in "12"] == [503, 200]
+
+
+@virtual
+async def test_closing_during_a_drill_waits_for_an_abandoned_body():
+    class Lingering(Pieces):
+        async def aclose(self):
+            await asyncio.sleep(0.01)
+            self.closed = True
+
+    body = Lingering(60)
+    inner = httpx.MockTransport(lambda request: httpx.Response(200, stream=body))
+    async with protected(transport=inner, deadline=0.001, retry=Retry()) as client:
+        drill(client, Slow(0)).start()
+        assert await result_of(client.get("/")) is DeadlineExceeded
+    assert body.closed
 
 
 @virtual

@@ -136,6 +136,11 @@ async def test_a_module_level_circuit_is_clean_in_each_test_unasked(upstream, tu
 
 
 @pytest.mark.virtual_time
+async def test_the_marker_brings_the_reset(request):
+    assert "reset_resilience" in request.fixturenames
+
+
+@pytest.mark.virtual_time
 async def test_a_timer_between_two_microseconds_fires():
     await asyncio.sleep(600.0000003)
     assert now() == pytest.approx(600)

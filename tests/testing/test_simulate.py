@@ -11,9 +11,11 @@ from httpx_resilience import (
     LastGood,
     Outbox,
     Policy,
+    Priority,
+    ResilientTransport,
     Retry,
     Static,
-    deadline,
+    priority,
 )
 from httpx_resilience._timers import jitter
 from httpx_resilience.testing import (
@@ -55,6 +57,8 @@ def test_an_outage_opens_the_circuit_and_its_end_closes_it(caplog):
     assert report.refusals == report.calls - report.attempts > 250
     assert [step.good for step in report.timeline if 6 < step.start < 9] == [0] * 3
     assert not caplog.records
+    ResilientTransport(verify=False).circuit("http://real.test").force_open()
+    assert len(caplog.records) == 1
 
 
 @pytest.mark.parametrize(
@@ -89,6 +93,22 @@ def test_a_seed_gives_one_report_and_leaves_no_trace():
     assert reports[0] == reports[1] != reports[2]
     assert reports[0].attempts > reports[0].calls - reports[0].refusals
     assert reports[0].fallbacks > 0 == upstream.calls
+
+
+def test_the_seed_reaches_the_faults():
+    medians = {simulate(Policy(), Slow(1, p99=2), 1, 1.5, seed=n).p50 for n in range(9)}
+    assert len(medians - {None}) > 5
+
+
+def test_last_good_starts_empty_each_time():
+    policy = Policy(fallback=LastGood())
+    simulate(policy, 200, 5, 0.9)
+    assert simulate(policy, Outage(0, 9), 5, 3).fallbacks == 0
+
+
+def test_attempts_after_the_end_make_no_spike_in_the_timeline():
+    report = simulate(Policy(bulkhead=Bulkhead(limit=1)), Slow(1), 10, 2)
+    assert report.attempts > sum(step.attempts for step in report.timeline) == 2
 
 
 def test_a_fault_that_is_used_twice_stays_one():
@@ -138,9 +158,10 @@ async def test_it_runs_inside_a_running_loop():
     assert asyncio.get_running_loop() is loop
 
 
-def test_a_scope_round_it_has_no_say():
-    with deadline(0.001):
-        assert simulate(Policy(), Slow(1), 5, 2) == simulate(Policy(), Slow(1), 5, 2)
+def test_a_block_round_it_has_no_say():
+    policy = Policy(bulkhead=Bulkhead(limit=2, reserved=1))
+    with priority(Priority.CRITICAL):
+        assert simulate(policy, Slow(1), 5, 2).peak_in_flight == 1
 
 
 def test_a_real_outbox_is_never_drained_into_it(tmp_path):

@@ -1,6 +1,6 @@
 """Failing upstreams for tests, drills and simulations.
 
-The faults, `Recorder` and `Drill` need no extra. `simulate` needs the extra `testing`.
+The faults, `Recorder` and `Drill` need no extra. `simulate` needs `testing` or `plot`.
 """
 
 from ._drill import Drill

@@ -45,7 +45,7 @@ def simulate(
     """Send GETs through a policy to a made-up upstream, and report how they fared.
 
     The calls arrive at random, whether or not earlier ones have ended. The policy and
-    the upstream are left as they were. Needs the extra `testing`.
+    the upstream are left as they were. Needs the extra `testing` or `plot`.
 
     Args:
         policy: The policy to try. The target of a `Failover` answers at once.
