@@ -6,10 +6,12 @@ forked, and write to a journal with the machine's monotonic clock.
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
 from typing import NamedTuple
@@ -83,7 +85,13 @@ class Crew(contextlib.ExitStack):
         self._journal.write(f"{time.monotonic()} {kind} {worker} {value}\n".encode())
 
     def _fork(self, main, *args):
-        process = _FORK.Process(target=lambda: asyncio.run(main(*args)))
+        def run():
+            # A test run's tracing, debugging and heap would slow it several times over.
+            sys.settrace(None)
+            gc.freeze()
+            asyncio.run(main(*args), debug=False)
+
+        process = _FORK.Process(target=run)
         process.start()
         self.callback(process.join)
         self.callback(process.kill)
@@ -93,7 +101,8 @@ class Crew(contextlib.ExitStack):
         async def script(peer):
             while True:
                 request, status = await peer.request(), self._status.value
-                self._note("hang" if status == HANG else "seen", request.path[1:])
+                _, worker, began = request.path.split("/")
+                self._note("hang" if status == HANG else "seen", worker, began)
                 if status == HANG:
                     return await peer.hang()
                 await peer.send(answer(status=status))
@@ -103,15 +112,13 @@ class Crew(contextlib.ExitStack):
             await asyncio.Future()
 
     async def _work(self, index):
-        asyncio.get_running_loop().set_debug(False)
-
         def listen(event):
             if isinstance(event, StateChanged):
                 self._note(event.new, index)
 
         async def call():
             began = time.monotonic()
-            good = await result_of(client.get(f"/{index}")) == 200
+            good = await result_of(client.get(f"/{index}/{began}")) == 200
             self._note("good" if good else "bad", index, time.monotonic() - began)
 
         async def call_on():
@@ -148,7 +155,9 @@ def upstream_outage(server, workers, cooldown, cooldowns):
         crew.expect("good", workers)
         crew.respond(503)
         opened = crew.expect("open", workers)
-        probes = crew.lines("seen", *crew.watch(cooldown * cooldowns))
+        began, ended = crew.watch(cooldown * cooldowns)
+        # Earlier calls may still have been on their way.
+        probes = [line for line in crew.lines("seen", 0, ended) if line.value > began]
         gaps = [b.time - a.time for a, b in itertools.pairwise(probes)]
 
         crew.respond(HANG)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from redis.asyncio import Redis
 from redis.exceptions import ReadOnlyError, RedisError, ResponseError
 
+from .._errors import redact
 from .._events import logger
 from .._timers import jitter
 from ._address import Address
@@ -40,6 +41,7 @@ class Link:
         self.quiet = False  # Whoever uses it reports an outage in its own words.
         self._loop = asyncio.get_running_loop()
         self._client = address.client()
+        self._pool: Any = self._client.connection_pool
         self._room = asyncio.Semaphore(_CONNECTIONS)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._retry_at = 0.0
@@ -97,6 +99,11 @@ class Link:
 
     async def _supervise(self, operation: Operation[T], timeout: float) -> T:
         async def attempt() -> T:
+            # redis-py would use a connection that the server has closed. And those from
+            # before an outage may be dead without a sign.
+            for idle in self._pool._available_connections:
+                if idle.is_connected and (not self.up or _ended(idle)):
+                    await abort(idle)
             return await operation(self._client)
 
         task = self.spawn(attempt())
@@ -133,7 +140,7 @@ class Link:
         return Unavailable(message, sent=sent)
 
     async def _disconnect(self) -> None:
-        pool: Any = self._client.connection_pool
+        pool = self._pool
         for connection in (*pool._available_connections, *pool._in_use_connections):
             await abort(connection)
 
@@ -156,6 +163,11 @@ async def abort(connection: Any) -> None:
         await connection.disconnect(nowait=True)
 
 
+def _ended(connection: Any) -> bool:
+    return bool(connection._reader.at_eof() or connection._writer.is_closing())
+
+
 def _describe(error: Exception) -> str:
     """Without the arguments that Redis quotes, which can be a password or a body."""
+    redact(error)
     return str(error).partition(", with args")[0].rstrip(".") or type(error).__name__
