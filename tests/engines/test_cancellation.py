@@ -83,6 +83,8 @@ async def route(name, certificates, instrument):
     tls = None
     if "tls" in name:
         tls = certificates.server("h2" if "h2" in name else "http/1.1")
+    elif "h2" in name:
+        settings["http1"] = False
     if "httpcore" in name:
         instrument()
     async with contextlib.AsyncExitStack() as stack:
@@ -111,6 +113,8 @@ async def route(name, certificates, instrument):
         ("native tls h2", "asyncio"),
         ("native tls proxy", "asyncio"),
         ("native socks proxy", "asyncio"),
+        ("native traced", "asyncio"),
+        ("native traced h2", "asyncio"),
         ("httpcore", "asyncio"),
         ("httpcore tls proxy", "asyncio"),
     ],
@@ -118,7 +122,7 @@ async def route(name, certificates, instrument):
 )
 async def test_no_slot_connection_or_probe_is_lost(name, how, certificates, instrument):
     async def survives(point):
-        call = client.post("/cut", content=pieces(b"a", b"b"))
+        call = client.post("/cut", content=pieces(b"a", b"b"), extensions=extensions)
         cancelled = await cancel_at(point, how, call)
         assert (record(client).in_flight, record(client).queued) == (0, 0)
         if record(client).state == "open":  # On a slow machine a cut can be a failure.
@@ -128,6 +132,7 @@ async def test_no_slot_connection_or_probe_is_lost(name, how, certificates, inst
         await eventually(lambda: server.open == record(client).connections == 1)
         return cancelled
 
+    extensions = {"trace": lambda *_: asyncio.sleep(0)} if "traced" in name else {}
     async with route(name, certificates, instrument) as (client, server):
         # First as the probe, which dials. Then on a connection that is already open.
         for point in itertools.count():

@@ -7,7 +7,7 @@ import pytest
 
 from httpx_resilience import Breaker, DeadlineExceeded
 from tests.engines.peers import deaf, endless, replying, silent, talking
-from tests.engines.samples import CHUNKED, OK
+from tests.engines.samples import CHUNKED, CHUNKS, OK
 from tests.support.clients import eventually, now, own, protected, record, result_of
 from tests.support.servers import answer, black_hole, serve
 
@@ -93,6 +93,14 @@ async def test_a_deadline_frees_a_connection_that_nobody_reads(engine):
             assert record(client).in_flight == 0
             with pytest.raises(DeadlineExceeded):
                 await response.aread()
+
+
+@pytest.mark.parametrize("extensions", [{}, {"trace": lambda *_: asyncio.sleep(0)}])
+async def test_a_body_that_came_whole_outlives_the_deadline(extensions):
+    async with talking(replying(CHUNKED, CHUNKS), deadline=0.3) as (client, _):
+        async with client.stream("GET", "/", extensions=extensions) as response:
+            await eventually(lambda: record(client).in_flight == 0)
+            assert await response.aread() == b"hello"
 
 
 async def test_the_read_timeout_does_not_run_while_the_caller_is_slow(engine):

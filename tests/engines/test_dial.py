@@ -83,6 +83,12 @@ async def test_an_address_that_cannot_exist_is_a_connect_error(url, cause):
             await client.get(url)
 
 
+async def test_a_url_without_a_host_is_refused():
+    async with protected() as client:
+        with pytest.raises(httpx.UnsupportedProtocol, match="no host"):
+            await client.send(httpx.Request("GET", "http:///path"))
+
+
 async def test_hung_names_share_lookups_and_hold_up_no_other_name(names):
     def hang():
         lookups.append(1)

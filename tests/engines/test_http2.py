@@ -403,3 +403,40 @@ async def test_trace_gets_the_events_of_a_stream():
             async with make(server.url, **PRIOR_KNOWLEDGE) as client:
                 await client.get("/", extensions={"trace": trace})
     assert events[0] == events[1]
+
+
+async def test_an_idle_connection_serves_while_a_busy_one_is_full():
+    async def handle(stream):
+        stream.head(end=stream.path != "/held")
+
+    one = {SettingCodes.MAX_CONCURRENT_STREAMS: 1}
+    async with talking_http2(handle, one) as (client, server):
+        async with client.stream("GET", "/held"):
+            await client.get("/")
+            await client.get("/")
+    assert server.accepted == 2
+
+
+async def test_a_connection_retires_before_it_runs_out_of_stream_ids(monkeypatch):
+    monkeypatch.setattr("httpx_resilience._engines.native.http2._LAST_STREAM_ID", 3)
+    async with talking_http2(echo) as (client, server):
+        for _ in range(3):
+            await client.get("/")
+    assert [stream.id for stream in server.requests] == [1, 3, 1]
+
+
+async def test_an_upload_within_a_vast_window_waits_for_the_socket():
+    async def handle(stream):
+        stream.link.do("increment_flow_control_window", 2**30)
+        stream.link.peer.writer.transport.pause_reading()
+
+    async def body():
+        while len(taken) < 64:
+            taken.append(1)
+            yield bytes(MIB)
+
+    taken, vast = [], {SettingCodes.INITIAL_WINDOW_SIZE: 2**30}
+    async with talking_http2(handle, vast) as (client, _):
+        call = client.post("/", content=body(), timeout=httpx.Timeout(5, write=0.1))
+        assert await result_of(call) is httpx.WriteTimeout
+    assert len(taken) < 20

@@ -235,3 +235,37 @@ async def test_clearing_up_in_httpxs_pool_spares_other_calls():
                 assert await response.aread() == b""
             await client.get(idle.url)
     assert idle.accepted == 1
+
+
+async def test_a_body_that_is_closed_just_as_it_ends_is_closed_cleanly():
+    class Lingering(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            yield b"all"
+
+        async def aclose(self):
+            closing.set()
+            await asyncio.sleep(0.01)
+
+    closing = asyncio.Event()
+    async with mocked(lambda _: httpx.Response(200, stream=Lingering())) as client:
+        async with client.stream("GET", "/") as response:
+            reading = asyncio.create_task(response.aread())
+            await closing.wait()
+        assert await reading == b"all"
+
+
+async def test_closing_the_client_waits_for_inner_bodies_to_close():
+    class Slow(Body):
+        async def aclose(self):
+            await asyncio.sleep(0.05)
+            await super().aclose()
+
+    body = Slow()
+    async with mocked(
+        lambda _: httpx.Response(200, stream=body), deadline=0.03
+    ) as client:
+        response = await client.send(client.build_request("GET", "/"), stream=True)
+        await eventually(lambda: record(client).in_flight == 0)
+    assert body.closed.is_set()
+    with pytest.raises(DeadlineExceeded):
+        await response.aread()

@@ -266,3 +266,10 @@ async def test_calls_that_wait_for_a_dial_do_not_dial_once_the_client_is_closed(
         await client.aclose()
         assert (await calls)[1] is Rejected
     assert server.accepted == 1
+
+
+async def test_bytes_behind_the_end_of_a_slow_body_close_its_connection():
+    script = replying(answer()[:-1], b"k" + answer(b"not yours"), then=silent)
+    async with talking(script) as (client, _):
+        assert (await client.get("/")).text == "ok"
+        assert record(client).connections == 0

@@ -35,6 +35,12 @@ def tls(request, certificates):
     return certificates if request.param == "tls" else None
 
 
+def shrink_send_buffer(stream):
+    """So that the kernel takes little at a time, as it does on a slow network."""
+    sock = stream.get_extra_info("socket")
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 40_000)
+
+
 async def stalls(count):
     """What `count` has reached once it stops growing."""
     last = None
@@ -332,3 +338,19 @@ async def test_an_upgraded_socket_raises_what_httpcores_would():
                 await stream.read(99)
             with pytest.raises(httpcore.WriteError):
                 await stream.write(b"x")
+
+
+async def test_all_that_was_written_to_an_upgraded_socket_outlives_it(tls):
+    async def sink(peer):
+        while data := await peer.reader.read(65536):
+            sizes.append(len(data))
+            await asyncio.sleep(0)
+
+    sizes = []
+    async with talking(replying(SWITCHING, then=sink), tls=tls) as (client, server):
+        async with client.stream("GET", "/", headers=UPGRADE) as response:
+            stream = response.extensions["network_stream"]
+            shrink_send_buffer(stream)
+            await stream.write(bytes(300_000), timeout=9)
+        await eventually(lambda: server.open == 0)
+    assert sum(sizes) == 300_000

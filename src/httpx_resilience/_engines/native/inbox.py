@@ -32,10 +32,6 @@ class Inbox(Source):
         self._response: httpx.Response | None = None
         self._failure: tuple[type[httpx.TransportError], str] | None = None
 
-    @property
-    def failed(self) -> bool:
-        return self._failure is not None
-
     def begin(self, status: int, fields: Fields, extensions: dict[str, Any]) -> None:
         self.status = status
         self._response = response = httpx.Response(
