@@ -6,7 +6,7 @@ import tracemalloc
 
 import httpx
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from httpx_resilience import Breaker, LastGood, deadline, degraded
@@ -67,27 +67,24 @@ async def test_a_real_answer_is_kept_as_it_came_but_for_its_cookies():
     assert response.headers["etag"] == "1" and not client.cookies
 
 
-users = st.fixed_dictionaries(
-    {
-        "method": st.sampled_from(["GET", "POST"]),
-        "url": st.sampled_from(
-            ["/", "/?key=a", "/?key=b", "http://u:a@upstream.test/", "//other.test/"]
-        ),
-        "headers": st.dictionaries(
-            st.sampled_from(["Authorization", "Cookie", "X-Api-Key", "X-User"]),
-            st.sampled_from(["a", "A", ""]),
-            max_size=2,
-        ),
-        "content": st.sampled_from([b"", b"a", b"b"]),
-        "label": st.sampled_from([None, "a", "b"]),
-        "sni": st.sampled_from([None, "a"]),
-    }
-)
-NOBODY = {"method": "GET", "url": "/", "headers": {}, "content": b"", "label": None, "sni": None}
+TRAITS = {
+    "method": st.sampled_from(["GET", "POST"]),
+    "url": st.sampled_from(
+        ["/", "/?key=a", "/?key=b", "http://u:a@upstream.test/", "//other.test/"]
+    ),
+    "headers": st.dictionaries(
+        st.sampled_from(["Authorization", "Cookie", "X-Api-Key", "X-User"]),
+        st.sampled_from(["a", "A", ""]),
+        max_size=2,
+    ),
+    "content": st.sampled_from([b"", b"a", b"b"]),
+    "label": st.sampled_from([None, "a", "b"]),
+    "sni": st.sampled_from([None, "a"]),
+}
+users = st.fixed_dictionaries(TRAITS)
 
 
-@given(users, users, st.sampled_from(list(NOBODY)))
-@example(NOBODY, NOBODY, "url")
+@given(users, users, st.sampled_from(list(TRAITS)))
 def test_one_users_answer_never_goes_to_another(first, other, field):
     """The second user differs from the first in one thing at most."""
     second, service = {**first, field: other[field]}, Service()
@@ -185,7 +182,8 @@ async def test_a_write_is_answered_only_on_request(service):
 
     async with service.client() as client:
         mine = own(fallback=LastGood())
-        for service.status in 200, 503:
+        for status in 200, 503:
+            service.status = status
             plain = await client.post("/")
             query = await client.post("/", extensions=mine)
             streamed = await client.post("/", content=stream(), extensions=mine)
@@ -195,7 +193,8 @@ async def test_a_write_is_answered_only_on_request(service):
 async def test_the_least_recently_used_goes_first_and_reset_forgets_all(service):
     service.body = bytes(10_000)
     async with service.client(LastGood(max_bytes=25_000)) as client:
-        for service.status, url in (200, "/a"), (200, "/b"), (503, "/a"), (200, "/c"):
+        for status, url in (200, "/a"), (200, "/b"), (503, "/a"), (200, "/c"):
+            service.status = status
             await client.get(url)
         service.status = 503
         statuses = [(await client.get(url)).status_code for url in ("/a", "/b", "/c")]

@@ -91,17 +91,20 @@ async def test_newer_news_from_another_worker_counts(
         assert (await client.get("/")).text == text
 
 
-async def test_what_is_not_yet_written_counts_and_never_replaces_what_is_newer(
-    worker, visit, service, monkeypatch
+@pytest.mark.parametrize("status, mine, final", [(200, "2", "4"), (403, "3", "5")])
+async def test_a_late_write_replaces_a_newer_answer_only_to_withdraw_it(
+    worker, visit, service, monkeypatch, status, mine, final
 ):
     monkeypatch.setattr("httpx_resilience.redis.last_good._WRITE_EVERY", 100)
     await visit(200)
     async with worker() as slow:
-        for service.status in 403, 503:
-            assert (await slow.get("/")).status_code == service.status
+        service.status = status
+        await slow.get("/")
+        service.status = 503
+        assert (await slow.get("/")).text == mine
         await asyncio.sleep(0.1)
         await visit(200)
-    assert (await visit(503)).text == "4"
+    assert (await visit(503)).text == final
 
 
 async def test_redis_stays_inside_max_bytes(worker, visit, service, server):

@@ -71,7 +71,7 @@ async def settled(place, condition=lambda found: not found):
     """The letters, once they meet a condition: by default, that there are none."""
     async with asyncio.timeout(20), session(place) as store:
         while not condition(found := await store.page("")):
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(0.005 + len(found) / 1000)
         return found
 
 

@@ -104,7 +104,7 @@ async def test_credentials_without_auth_are_declined_with_a_message(path, caplog
             with pytest.raises(CircuitOpen) as caught:
                 await client.post("/", headers={"Authorization": "hush"})
     (note,) = caught.value.__notes__
-    assert "(Authorization)" in note and "auth=" in note
+    assert "Authorization" in note and "auth=" in note
     assert caplog.text.count(note) == 1 and "hush" not in caplog.text
 
 

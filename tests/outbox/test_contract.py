@@ -119,6 +119,7 @@ async def test_a_crowd_of_callers_is_accepted_and_delivered_once(place, receiver
         await asyncio.gather(*(client.post("/", content=body) for body in bodies))
     receiver.status = 200
     async with receiver.client(eager(place)), receiver.client(eager(place)):
+        await eventually(lambda: len(receiver.taken) >= 200, within=30)
         await settled(place)
     assert receiver.bodies == bodies
 
@@ -200,7 +201,7 @@ async def test_an_outbox_made_for_each_request_starts_nothing_more(place, receiv
         assert await post() == await post() == await post()
 
 
-async def test_credentials_are_restored_and_never_stored(place, receiver):
+async def test_credentials_are_restored_and_never_stored(place, receiver, caplog):
     def auth(request):
         request.headers["Authorization"] = "Bearer fresh"
 
@@ -215,6 +216,7 @@ async def test_credentials_are_restored_and_never_stored(place, receiver):
         await settled(place)
     (seen,) = receiver.taken
     assert (seen.path, seen.headers["authorization"]) == ("/?page=2", "Bearer fresh")
+    assert "without ['Cookie', 'X-Api-Key', 'token']" in caplog.text
 
 
 @pytest.mark.parametrize("size", [2**20, 16 * 2**20])

@@ -360,7 +360,9 @@ async def test_tracing_patches_do_not_hold_letters_back(path, receiver, monkeypa
     assert receiver.bodies == [b"1"]
 
 
-@pytest.mark.parametrize("old, new", [("{", "["), ("http:", "ftp:"), ("url", "x")])
+@pytest.mark.parametrize(
+    "old, new", [("{", "["), ("http:", "ftp:"), ("url", "x"), ("http://", "")]
+)
 async def test_an_unreadable_letter_is_dead_and_blocks_no_other(
     path, receiver, old, new
 ):

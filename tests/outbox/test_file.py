@@ -4,6 +4,7 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -144,3 +145,32 @@ async def test_it_goes_on_after_a_fork_has_closed_its_connection(path, receiver)
         left_open = Path(f"{path}-wal").exists()
         database._after_fork()
         assert (await client.post("/")).status_code == 202 and not left_open
+
+
+async def test_a_damaged_file_can_be_replaced_while_it_is_in_use(path, receiver):
+    await leave(path, receiver, b"1")
+    sound = path.read_bytes()
+    path.write_bytes(sound[:4096] + bytes(len(sound) - 4096))
+    async with receiver.client(Outbox(path, backoff=NEVER)) as client:
+        assert (await client.post("/")).status_code == 503
+        path.with_name("backup").write_bytes(sound)
+        path.with_name("backup").replace(path)
+        assert (await client.post("/")).status_code == 202
+
+
+async def test_it_waits_for_a_process_that_starts_with_it(path, receiver, monkeypatch):
+    """SQLite itself does not, when it changes the journal's mode."""
+    shutil.copy(SAMPLE, path)
+    change(path, "PRAGMA journal_mode = DELETE", "DELETE FROM letters")
+    refusals = [sqlite3.SQLITE_BUSY] * 3
+
+    class Contended(sqlite3.Connection):
+        def execute(self, statement, *values):
+            if "journal_mode" in statement and refusals:
+                error = sqlite3.OperationalError("database is locked")
+                error.sqlite_errorcode = refusals.pop()
+                raise error
+            return super().execute(statement, *values)
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Contended))
+    assert await leave(path, receiver, b"1") and not refusals

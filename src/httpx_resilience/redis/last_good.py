@@ -16,19 +16,16 @@ _WRITE_EVERY = 0.1  # However busy a request is, its answer is written once in t
 _LONGEST_READ = 0.2
 _BACKLOG_BYTES, _BATCH_BYTES = 8 * 2**20, 256 * 1024
 
-_PRELUDE = """
-local answers, times = KEYS[1], KEYS[2]
+_GET = """
+local value = redis.call('HGET', KEYS[1], ARGV[1])
+local stored_at = redis.call('ZSCORE', KEYS[2], ARGV[1])
 local time = redis.call('TIME')
-local now = time[1] + time[2] / 1e6
+return stored_at and value and {tostring(time[1] + time[2] / 1e6 - stored_at), value}
 """
-_GET = f"""{_PRELUDE}
-local stored_at = redis.call('ZSCORE', times, ARGV[1])
-local value = redis.call('HGET', answers, ARGV[1])
-return stored_at and value and {{tostring(now - stored_at), value}}
-"""
-# An empty value says that the answer was withdrawn. It only ever replaces one, so that
-# a flood of 404s cannot push good answers out.
-_PUT = f"""{_PRELUDE}
+# An empty value says that the answer was withdrawn. It replaces even a newer one, but
+# never takes new room, so that a flood of 404s cannot push good answers out.
+_PUT = """
+local answers, times = KEYS[1], KEYS[2]
 local keep, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
 local used = tonumber(redis.call('HGET', answers, 'bytes')) or 0
 local function remove(key)
@@ -39,13 +36,13 @@ local function remove(key)
     redis.call('ZREM', times, key)
 end
 for i = 3, #ARGV, 3 do
-    local key, stored_at, value = ARGV[i], now - ARGV[i + 1], ARGV[i + 2]
+    local key, stored_at, value = ARGV[i], tonumber(ARGV[i + 1]), ARGV[i + 2]
     local before = tonumber(redis.call('ZSCORE', times, key))
     if 200 + #value > max_bytes then value = '' end
-    if (before or value ~= '') and (before or 0) <= stored_at then
+    if value == '' and before or value ~= '' and (before or 0) <= stored_at then
         remove(key)
         redis.call('HSET', answers, key, value)
-        redis.call('ZADD', times, stored_at, key)
+        redis.call('ZADD', times, math.max(before or 0, stored_at), key)
         used = used + 200 + #value
     end
 end
@@ -126,13 +123,17 @@ class _Session:
 
     async def _write(self) -> bool:
         """True if nothing is left to write."""
+        if not self._unwritten.oldest(0):
+            return True
+        # Ages would not do: a write that a frozen server holds would count as new.
+        seconds, microseconds = await self._link.run(lambda client: client.time())
+        lead = seconds + microseconds / 1e6 - self._time()
         for _ in range(_BACKLOG_BYTES // _BATCH_BYTES):
-            batch, now = self._unwritten.oldest(_BATCH_BYTES), self._time()
-            if batch:
-                arguments: list[bytes | float] = [*self._limits]
-                for key, entry in batch.items():
-                    arguments += key, now - entry.stored_at, _encode(entry)
-                await self._link.script(_PUT, self._keys, arguments)
+            batch = self._unwritten.oldest(_BATCH_BYTES)
+            arguments: list[bytes | float] = [*self._limits]
+            for key, entry in batch.items():
+                arguments += key, entry.stored_at + lead, _encode(entry)
+            await self._link.script(_PUT, self._keys, arguments)
             for key, entry in batch.items():
                 if self._unwritten.get(key) is entry:
                     self._unwritten.forget(key)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import httpx
@@ -17,6 +17,7 @@ from ..._settings.protections import pause
 from ..._settings.provider import Host, partition_label
 from ..._timers import whole_microseconds
 from ..._upstreams.outcomes import BAD_REQUEST
+from ..credentials import strip_credentials
 from .letter import Letter, Opened
 from .mocking import MOCKED, refuse_real_network
 from .store import Verdict
@@ -38,6 +39,7 @@ class Report(NamedTuple):
     # The seconds to leave the upstream alone, if it is in trouble. 0 is unspecified.
     trouble: float | None = None
     bug: Exception | None = None
+    unrestored: Sequence[str] = ()  # Credentials that it was delivered without.
 
 
 async def deliver(
@@ -67,7 +69,8 @@ async def deliver(
     status = response.status_code
     # Of the redirects, only 303 says that the request was acted on.
     if (status < 300 or status == 303) and UNWELL not in response.extensions:
-        return Report(Verdict(tried, "delivered"))
+        lacked = _unrestored(opened.removed, response) if opened.removed else ()
+        return Report(Verdict(tried, "delivered"), unrestored=lacked)
     if 300 <= status < 500 and status not in _WORTH_REPEATING:
         return dead(tried, f"status {status}")
     return _postponed(tried, f"status {status}", outbox, retry_after(response) or 0)
@@ -86,6 +89,13 @@ def _postponed(letter: Letter, why: str, outbox: "Outbox", asked: float = 0) -> 
     letter = letter._replace(error=why)
     verdict = Verdict(letter, "postponed", delay(outbox, letter.attempts, asked))
     return Report(verdict, min(asked, outbox.backoff.maximum))
+
+
+def _unrestored(removed: list[str], response: httpx.Response) -> list[str]:
+    """A name may only look like a credential, and its value have been data."""
+    _, found = strip_credentials(response.request)
+    restored = {"userinfo", *map(str.lower, found)}  # httpx sends that as a header.
+    return [name for name in removed if name.lower() not in restored]
 
 
 def _addressed(

@@ -53,6 +53,7 @@ class Database:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._sound: int | None = None  # The inode that passed the thorough check.
+        self._unsound: tuple[object, str] | None = None  # What failed it, and why.
         with _registry_lock:
             _databases.add(self)
 
@@ -106,6 +107,7 @@ class Database:
             message = f"The outbox {self.path} cannot be used: {error}"
             raise OutboxError(message) from error
         except sqlite3.DatabaseError as error:
+            self._sound = None  # So that nothing more is written to it.
             raise self._refusal(f"is corrupt or is no outbox ({error})") from error
 
     def _refusal(self, why: str) -> OutboxError:
@@ -116,13 +118,12 @@ class Database:
             # Never open an existing file: closing it would drop this process's locks.
             self.path.touch(0o600, exist_ok=False)
             self._sound = None
-        inode = self.path.stat().st_ino
-        if inode != self._sound:
+        stat = self.path.stat()
+        if stat.st_ino != self._sound:
             # It may have been deleted or replaced, and a commit to the old one is lost.
             self._disconnect()
-            if self._inspect(thorough=True):
-                self.path.chmod(0o600)
-            self._sound = inode
+            self._admit((stat.st_ino, stat.st_mtime_ns, stat.st_size))
+            self._sound = stat.st_ino
         if self._connection is None:
             connection = self._open("rw", _LOCK_WAIT)
             try:
@@ -132,6 +133,17 @@ class Database:
                 raise
             self._connection = connection
         return self._connection
+
+    def _admit(self, edition: object) -> None:
+        """Reading the whole file takes long, so a refusal stands until it changes."""
+        if self._unsound is not None and self._unsound[0] == edition:
+            raise OutboxError(self._unsound[1])
+        try:
+            if self._inspect(thorough=True):
+                self.path.chmod(0o600)
+        except OutboxError as refusal:
+            self._unsound = edition, str(refusal)
+            raise
 
     def _open(self, mode: str, wait: float) -> sqlite3.Connection:
         return sqlite3.connect(

@@ -160,13 +160,10 @@ class Delivery:
 
     async def _deliver(self, letter: Letter, lane: _Lane) -> None:
         opened = letter.open()
-        try:
-            outbox = opened and self._outbox_for(opened.request)
-        except httpx.UnsupportedProtocol:
-            outbox = None
-        if opened is None or outbox is None:
+        if opened is None:
             report = courier.dead(letter, "unreadable")
         else:
+            outbox = self._outbox_for(opened.request)
             report = await courier.deliver(letter, opened, outbox, self._host)
             if report.verdict.outcome == "delivered":
                 lane.speed_up(outbox.concurrency)
@@ -182,6 +179,9 @@ class Delivery:
         name = letter.upstream.removesuffix(MOCKED)
         if report.bug is not None:
             self._complain(f"A delivery to {name} raised {letter.error}", report.bug)
+        if report.unrestored:
+            lacked = f"{report.unrestored}, which auth= did not restore"
+            self._complain(f"A letter was delivered to {name} without {lacked}", None)
         if outcome == "dead":
             logger.error("Letter %s for %s is dead: %s", letter.id, name, letter.error)
         self._host.emit(LetterSettled(name, outcome, letter.age))

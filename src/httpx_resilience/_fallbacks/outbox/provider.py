@@ -125,7 +125,7 @@ class Outbox(Provider):
         request, removed = strip_credentials(prepared)
         if removed and self.auth is None:
             raise OutboxError(
-                f"It has credentials ({', '.join(removed)}), which an outbox never "
+                f"It has credentials {removed}, which an outbox never "
                 "stores: give Outbox(auth=...) to restore them at delivery"
             )
         office.meet(self, request)
