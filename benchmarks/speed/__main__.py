@@ -8,12 +8,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from . import report
-from .rows import ROWS, TABLES
+from .rows import HEADLINE, ROWS, TABLES
 from .servers import serving
 from .timing import Effort, measure
 
 _PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
-_FULL = Effort(rounds=7, seconds=0.08, budget=2)
+_HEADLINE = Effort(rounds=11, seconds=0.06, budget=2)
+_OTHERS = Effort(rounds=7, seconds=0.05, budget=1.2)
 _TINY = Effort(rounds=1, seconds=0, budget=60)
 
 
@@ -63,7 +64,8 @@ def main():
         gc.freeze()  # The modules of all the peers would slow each one's collections.
         for number, row in enumerate(rows, 1):
             print(f"{number}/{len(rows)} {row.name}", file=sys.stderr)
-            results[row.name] = measure(row, site, _TINY if options.tiny else _FULL)
+            effort = _HEADLINE if row in HEADLINE else _OTHERS
+            results[row.name] = measure(row, site, _TINY if options.tiny else effort)
 
     sections = report.sections(results)
     print(*sections.values(), sep="\n\n")

@@ -1,6 +1,5 @@
 """Each peer, set up for a job. It yields a function that makes and checks one call."""
 
-import asyncio
 import contextlib
 from functools import partial
 
@@ -178,6 +177,8 @@ async def _ours(job):
         async def degraded(url):
             if row.provider is hr.Outbox:
                 response = await client.post(url, content=job.content())
+                if response.status_code != 202:
+                    raise WrongAnswer(f"{row.name}: status {response.status_code}")
             else:
                 response = await fetch(url)
             mark = hr.degraded(response)
