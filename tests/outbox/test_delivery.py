@@ -7,6 +7,7 @@ from contextlib import closing
 import httpx
 import pytest
 import respx
+import uvloop
 
 from httpx_resilience import (
     Breaker,
@@ -22,6 +23,7 @@ from tests.outbox.support import (
     NEVER,
     are,
     eager,
+    hang,
     leave,
     letters,
     receiving,
@@ -313,15 +315,16 @@ async def test_a_healthy_call_brings_back_the_auth_of_its_own_outbox(path, upstr
 
 
 async def test_what_was_accepted_under_respx_never_reaches_the_network(path, receiver):
-    receiver.status = 200
-    async with receiver.client(eager(path)) as client:
+    receiver.status, events = 200, []
+    async with receiver.client(eager(path), listeners=[events.append]) as client:
         with respx.mock:
             respx.post(receiver.url).respond(503)
             assert (await client.post("/")).status_code == 202
         await asyncio.sleep(0.05)
-        (before,) = await settled(path, are("waiting"))
+        await settled(path, are("waiting"))
+        events.clear()
         await asyncio.sleep(0.05)
-        assert (await letters(path))[0].error == before.error
+        assert not events
     assert not receiver.requests
 
 
@@ -392,3 +395,47 @@ async def test_a_store_that_stalls_repeats_no_delivery(
                 lambda: not other.execute("SELECT 1 FROM letters").fetchall()
             )
     assert receiver.bodies == [b"1"]
+
+
+async def test_closing_records_a_delivery_that_could_not_be_recorded_before(
+    path, receiver, monkeypatch, caplog
+):
+    monkeypatch.setattr(database, "_LOCK_WAIT", 0.02)
+    await leave(path, receiver, b"1")
+    with closing(sqlite3.connect(path, timeout=20)) as other:
+        receiver.status = lambda seen: other.execute("BEGIN IMMEDIATE") and 200
+        async with receiver.client(Outbox(path)):
+            await eventually(lambda: "Deliveries are held up" in caplog.text)
+            other.rollback()
+    assert await letters(path) == []
+
+
+async def test_a_process_whose_lease_lapsed_does_not_race_itself(
+    path, receiver, monkeypatch
+):
+    monkeypatch.setattr(delivery, "LEASE", 0)
+    await leave(path, receiver, b"quick", b"slow")
+    receiver.requests.clear()
+    receiver.status = lambda seen: hang(seen) if receiver.taken else 200
+    async with receiver.client(eager(path)):
+        await eventually(lambda: len(receiver.requests) > 1)
+        await asyncio.sleep(0.1)
+    assert len(receiver.requests) == 2
+
+
+def test_it_runs_on_uvloop_and_ends_with_a_loop_that_nobody_closed_it_on(path):
+    statuses = iter([503, 200])
+    inner = httpx.MockTransport(lambda request: httpx.Response(next(statuses)))
+    client = protected(transport=inner, fallback=Outbox(path, backoff=NEVER))
+
+    async def accept():
+        await started(await client.__aenter__())
+        return (await client.post("/")).status_code
+
+    async def resume():
+        await transport_of(client).__aenter__()
+        return await settled(path)
+
+    for story, result in (accept, 202), (resume, []):
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            assert runner.run(story()) == result
