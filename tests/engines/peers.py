@@ -65,6 +65,19 @@ async def reset(peer):
     peer.writer.transport.abort()
 
 
+def not_listening():
+    """Extensions that hold off reading once the body starts, so a write fails first."""
+
+    async def trace(name, details):
+        if name == "connection.connect_tcp.complete":
+            channels.append(details["return_value"]._channel)
+        elif name.endswith(".send_request_body.started"):
+            channels[0].pause()
+
+    channels = []
+    return {"trace": trace}
+
+
 async def _relay(peer, port, first=b""):
     async def pump(source, sink):
         with contextlib.suppress(OSError), contextlib.closing(sink):

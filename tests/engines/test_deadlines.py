@@ -68,15 +68,6 @@ async def test_an_unread_upload_ends_at_the_deadline(engine, certificates, secur
             )
 
 
-async def test_an_upload_that_never_waits_ends_at_the_deadline(engine):
-    async def crumbs():
-        while True:
-            yield b"x"
-
-    async with talking(silent) as (client, _):
-        await expires(client, {"method": "POST", "url": "/", "content": crumbs()})
-
-
 async def test_a_hung_proxy_ends_at_the_deadline():
     async with serve(silent) as proxy:
         url = "https://127.0.0.1:1"

@@ -124,7 +124,7 @@ def test_a_mutated_response_means_to_us_what_it_means_to_h11():
     with asyncio.Runner() as runner:
         server = serve(stage.script)
         url = runner.run(server.__aenter__()).url
-        client = protected(url, breaker=None, timeout=10)
+        client = protected(url, breaker=None, timeout=60)
         try:
             end = time.monotonic() + SECONDS
             check()

@@ -8,12 +8,13 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 from hyperframe.frame import PingFrame
 
-from httpx_resilience import Breaker, Bulkhead, DeadlineExceeded
+from httpx_resilience import Breaker, Bulkhead, DeadlineExceeded, Retry
 from tests.engines.peers import (
     Link,
     both_loops,
     endless,
     http2,
+    not_listening,
     pieces,
     reset,
     silent,
@@ -440,3 +441,55 @@ async def test_an_upload_within_a_vast_window_waits_for_the_socket():
         call = client.post("/", content=body(), timeout=httpx.Timeout(5, write=0.1))
         assert await result_of(call) is httpx.WriteTimeout
     assert len(taken) < 20
+
+
+async def test_a_refusal_is_read_even_if_a_write_fails_first():
+    async def handle(stream):
+        await stream.answer(b"too large", 413)
+        await reset(stream.link.peer)
+
+    async def body():
+        await eventually(lambda: server.open == 0)
+        yield b"late"
+
+    async with talking_http2(handle, timeout=2) as (client, server):
+        response = await client.post("/", content=body(), extensions=not_listening())
+    assert response.text == "too large"
+
+
+async def test_a_write_that_no_server_took_may_be_retried():
+    async def handle(stream):
+        if len(server.requests) <= 21:
+            stream.link.do("reset_stream", stream.id, ErrorCodes.REFUSED_STREAM)
+        else:
+            await echo(stream)
+
+    async with talking_http2(handle, retry=Retry(backoff=0.001)) as (client, server):
+        assert (await client.post("/", content=b"pay")).text == "pay"
+        assert record(client).retries == 1
+
+
+async def test_a_connection_that_drops_after_a_sign_of_life_is_a_failure():
+    async def handle(stream):
+        if stream.id == 1:
+            return await echo(stream)
+        stream.head(103)
+        stream.link.peer.writer.close()
+
+    async with talking_http2(handle) as (client, server):
+        await client.get("/")
+        assert issubclass(await result_of(client.get("/")), httpx.TransportError)
+    assert server.accepted == 1
+
+
+async def test_dials_do_not_take_turns_for_a_server_that_offers_no_http2(certificates):
+    async def meet(name, details):
+        if name == "connection.connect_tcp.started":
+            await both.wait()
+
+    both = asyncio.Barrier(2)
+    async with serve(tls=certificates.server("http/1.1")) as server:
+        async with protected(server.url, http2=True, verify=False) as client:
+            await client.get("/", headers={"Connection": "close"})
+            calls = (client.get("/", extensions={"trace": meet}) for _ in range(2))
+            assert [r.text for r in await asyncio.gather(*calls)] == ["ok", "ok"]

@@ -220,7 +220,7 @@ async def test_idle_connections_make_room_under_the_shared_cap():
 
 
 async def test_a_lower_limit_closes_the_connections_beyond_it():
-    async with talking(always(answer(bytes(900_000)))) as (client, _):
+    async with talking(always(answer(bytes(2**21)))) as (client, _):
         async with client.stream("GET", "/") as a, client.stream("GET", "/") as b:
             await client.get("/")
             transport_of(client).configure(default=Policy(bulkhead=Bulkhead(limit=1)))
@@ -273,3 +273,29 @@ async def test_bytes_behind_the_end_of_a_slow_body_close_its_connection():
     async with talking(script) as (client, _):
         assert (await client.get("/")).text == "ok"
         assert record(client).connections == 0
+
+
+async def test_an_idle_connection_for_another_name_gives_up_its_place():
+    script = always(answer(bytes(2**21)))
+    async with talking(script, bulkhead=Bulkhead(limit=1)) as (client, server):
+        await client.get("/")
+        async with client.stream(
+            "GET", "/", extensions={"sni_hostname": "b.test"}
+        ) as r:
+            assert record(client).connections == 1
+            await r.aread()
+        await client.get("/", extensions={"sni_hostname": "b.test"})
+    assert server.accepted == 2
+
+
+async def test_connections_that_move_under_a_smaller_cap_shrink_to_it():
+    settings = {
+        "max_connections": 1,
+        "hosts": {"127.0.0.1": Policy(bulkhead=Bulkhead())},
+    }
+    async with talking(always(answer(bytes(2**21))), **settings) as (client, _):
+        async with client.stream("GET", "/") as a, client.stream("GET", "/") as b:
+            transport_of(client).configure(hosts={})
+            await a.aread()
+            await b.aread()
+        assert record(client).connections == 1

@@ -14,6 +14,7 @@ from tests.engines.peers import (
     both_loops,
     deaf,
     endless,
+    not_listening,
     pieces,
     replying,
     reset,
@@ -72,16 +73,8 @@ async def test_a_refusal_is_read_even_if_a_write_fails_first(tls):
         await asyncio.sleep(0.01)
         await reset(peer)
 
-    async def stop_reading(name, details):
-        """Stands for a write that comes just before the loop looks at the socket."""
-        if name == "connection.connect_tcp.complete":
-            channels.append(details["return_value"]._channel)
-        elif name == "http11.send_request_body.started":
-            channels[0].pause()
-
-    channels = []
     async with talking(script, tls=tls) as (client, _):
-        call = client.post("/", content=endless(), extensions={"trace": stop_reading})
+        call = client.post("/", content=endless(), extensions=not_listening())
         assert (await call).text == "too large"
 
 
@@ -140,9 +133,10 @@ async def test_an_error_in_the_callers_generator_is_the_callers(engine):
 
 async def test_a_buffer_may_be_filled_again_once_it_was_yielded(tls):
     async def body():
-        buffer = bytearray(300_000)
+        buffer = bytearray()
         for letter in b"abc":
-            buffer[:] = bytes([letter]) * 300_000
+            buffer.clear()
+            buffer += bytes([letter]) * 300_000
             yield buffer
 
     async with talking(tls=tls) as (client, server):
@@ -354,3 +348,16 @@ async def test_all_that_was_written_to_an_upgraded_socket_outlives_it(tls):
             await stream.write(bytes(300_000), timeout=9)
         await eventually(lambda: server.open == 0)
     assert sum(sizes) == 300_000
+
+
+async def test_an_upload_that_never_waits_lets_other_tasks_run(event_loop):
+    async def crumbs():
+        event_loop.call_soon(turns.append, 1)
+        for _ in range(200):
+            yield b"x"
+        yield b"%d" % len(turns)
+
+    turns = []
+    async with talking() as (client, server):
+        await client.post("/", content=crumbs())
+    assert server.requests[0].body.endswith(b"x1")
