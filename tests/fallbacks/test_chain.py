@@ -251,3 +251,16 @@ async def test_a_failure_with_a_broken_encoding_still_gets_the_fallback(upstream
     upstream.get("/").mock(side_effect=broken)
     async with protected(fallback=POPULAR) as client:
         assert degraded(await client.get("/"))
+
+
+async def test_a_body_of_exactly_the_read_ahead_can_still_be_replaced(upstream):
+    upstream.get("/").mock(side_effect=streamed(b"a" * MIB, httpx.ReadError))
+    async with protected(fallback=POPULAR) as client:
+        assert degraded(await client.get("/"))
+
+
+async def test_a_function_is_not_called_once_a_block_has_run_out(upstream):
+    upstream.get("/").mock(side_effect=Hung())
+    async with protected(fallback=lambda *_: httpx.Response(200)) as client:
+        with deadline(1):
+            assert await result_of(client.get("/")) is DeadlineExceeded

@@ -6,6 +6,7 @@ from httpx_resilience import (
     CircuitOpen,
     DeadlineExceeded,
     Failover,
+    Outbox,
     Policy,
     Retry,
     Static,
@@ -99,7 +100,7 @@ async def test_parameters_that_only_look_like_credentials_stay(mocks):
     _, backup = mocks(503, 200)
     harmless = "keywords=a&author_id=1&pageToken=p&sort_key=price"
     async with failing_over() as client:
-        await client.get(f"/?{harmless}&authorization=x&author_key=y&authorised=z")
+        await client.get(f"/?{harmless}&authorization=x&author_key=y&Password=z")
     assert backup.requests[0].url.query.decode() == harmless
 
 
@@ -164,7 +165,17 @@ async def test_a_write_that_the_backup_saw_is_not_reported_as_unsent(mocks, outc
 async def test_a_later_provider_frees_the_slot_of_the_backups_failure(mocks):
     mocks(httpx.ConnectError, streamed(100, status=500))
     fallback = [Failover(BACKUP), Static(methods=["GET", "POST"])]
-    async with protected(fallback=fallback, streaming=True, retry=Retry()) as client:
+    async with protected(fallback=fallback, streaming=True) as client:
         for method in "GET", "POST":
             assert await result_of(client.request(method, "/")) == 200
             assert transport_of(client).snapshot()[BACKUP].in_flight == 0
+
+
+async def test_an_outboxs_key_does_not_let_the_backup_be_retried(respx_mock, tmp_path):
+    respx_mock.route(host="upstream.test").mock(side_effect=httpx.ConnectError)
+    backup = respx_mock.route(host="backup.test").respond(503)
+    fallback = [Failover(BACKUP), Static(methods="POST"), Outbox(tmp_path / "outbox")]
+    async with protected(fallback=fallback, retry=Retry()) as client:
+        await client.post("/")
+    assert backup.call_count == 1
+    assert "idempotency-key" in backup.calls.last.request.headers

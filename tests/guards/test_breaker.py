@@ -391,3 +391,47 @@ async def test_a_blocked_loop_is_not_the_upstreams_fault(answers):
         async with protected(server.url, **policy) as client:
             await asyncio.gather(*(result_of(client.get("/")) for _ in range(10)))
             assert (record(client).state, record(client).failures) == ("closed", 0)
+
+
+@virtual_time
+async def test_a_success_from_before_a_reset_does_not_break_a_run(upstream):
+    upstream.get("/").mock(side_effect=in_turn(after(1), 503))
+    async with protected(breaker=Breaker(failures=2)) as client:
+        early = asyncio.create_task(client.get("/"))
+        await asyncio.sleep(0.1)
+        client._transport.circuit(client.base_url).reset()
+        await client.get("/")
+        await early
+        assert await results(client, 2) == [503, CircuitOpen]
+
+
+@virtual_time
+async def test_fair_time_allows_for_the_spread_of_the_latency(upstream):
+    upstream.get("/").mock(side_effect=in_turn(after(1), HUNG))
+    async with protected() as client:
+        await client.get("/")
+        for seconds in 2.9, 3:
+            await result_of(client.get("/", extensions=own(deadline=seconds)))
+        assert tally(client) == (1, 1, 1)
+
+
+@virtual_time
+async def test_a_failure_status_counts_before_its_body_has_come(upstream):
+    small = streamed(100, b"x", status=503, headers={"content-length": "1"})
+    upstream.get("/").mock(side_effect=small)
+    async with protected(breaker=Breaker(failures=1)) as client:
+        async with client.stream("GET", "/"):
+            assert record(client).state == "open"
+
+
+async def test_an_answer_that_came_while_the_loop_was_blocked_is_no_failure():
+    async def script(peer):
+        await peer.request()
+        await asyncio.sleep(0.2)
+        await peer.send(answer())
+        time.sleep(0.31)
+        await peer.hang()
+
+    async with serve(script) as server, protected(server.url, deadline=0.5) as client:
+        await result_of(client.get("/"))
+        assert record(client).failures == 0 and sum(tally(client)) == 1

@@ -160,3 +160,14 @@ async def test_a_losers_socket_is_closed():
             await client.get("/")
             assert (record(client).in_flight, record(client).connections) == (0, 1)
             await eventually(lambda: server.open == 1)
+
+
+@virtual_time
+async def test_a_hung_retry_after_a_hedge_is_not_taken_for_a_loser(upstream):
+    upstream.get("/").mock(side_effect=in_turn(503, Hung()))
+    async with protected(hedge=Hedge(after=3), retry=Retry()) as client:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(2):
+                await client.get("/")
+        await asyncio.sleep(0.001)
+        assert record(client).failures == 2

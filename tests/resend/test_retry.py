@@ -164,7 +164,8 @@ async def test_a_refused_retry_returns_the_last_response_whole(upstream):
 async def test_an_unread_failure_is_kept_until_a_retry_is_made(
     upstream, limit, expected
 ):
-    steps = streamed(b"down", status=503), streamed(b"up")
+    live = {"content-type": "application/x-ndjson"}
+    steps = streamed(b"down", status=503, headers=live), streamed(b"up")
     upstream.get("/").mock(side_effect=in_turn(*steps))
     bulkhead = Bulkhead(limit=limit)
     async with protected(retry=Retry(), streaming=True, bulkhead=bulkhead) as client:
@@ -173,8 +174,9 @@ async def test_an_unread_failure_is_kept_until_a_retry_is_made(
 
 
 async def test_cancelling_a_pause_frees_the_kept_response(upstream):
-    upstream.get("/").mock(side_effect=streamed(b"down", status=503))
-    async with protected(retry=Retry(backoff=5), streaming=True) as client:
+    large = {"content-length": "2000000"}
+    upstream.get("/").mock(side_effect=streamed(b"down", status=503, headers=large))
+    async with protected(retry=Retry(backoff=5)) as client:
         with pytest.raises(TimeoutError):
             async with asyncio.timeout(1):
                 await client.get("/")

@@ -287,3 +287,22 @@ async def test_a_transport_that_swallows_our_cancellation_is_still_cut():
         await ends_at(client.get("/"), 1)
         assert record(client).in_flight == 0
     assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_call_that_has_ended_leaves_no_timer(upstream):
+    upstream.get("/").mock(side_effect=after(1))
+    loop = asyncio.get_running_loop()
+    async with protected(deadline=100) as client:
+        await client.get("/")
+        assert all(timer.cancelled() or timer.when() < 100 for timer in loop._scheduled)
+
+
+async def test_an_error_that_took_no_io_still_lets_other_tasks_run():
+    def refuse(request):
+        raise httpx.ConnectError("mocked")
+
+    other = asyncio.get_running_loop().create_future()
+    async with protected(transport=httpx.MockTransport(refuse)) as client:
+        other.get_loop().call_soon(other.set_result, None)
+        await result_of(client.get("/"))
+        assert other.done()

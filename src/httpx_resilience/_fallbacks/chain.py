@@ -163,6 +163,10 @@ class _Chain:
         call, detour = self._call, self._host.call(request)
         # The caller's own headers decide on resending, not those that a provider added.
         detour.request = call.request
+        # It is still the same call, whatever the policy of the other origin says.
+        detour.priority = call.priority
+        if detour.plan.streaming != call.plan.streaming:
+            detour.plan = detour.plan.under({"streaming": call.plan.streaming})
         if self._expires < detour.expires:
             detour.expires, detour.budget = self._expires, call.budget
         first_write = not call.sent and request.method not in READS

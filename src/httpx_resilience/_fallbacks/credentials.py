@@ -7,6 +7,7 @@ import httpx
 
 from .._messages import copy_request
 
+_SECRET = re.compile("auth|key|token|secret|passw")
 # These say what is asked for. Without them a request would get a different answer.
 _HARMLESS = re.compile(
     r"keyword|author(?!i[sz])|max[-_]?tokens|(page|next|continuation)[-_]?token"
@@ -15,10 +16,10 @@ _HARMLESS = re.compile(
 
 
 def _names_secret(name: str) -> bool:
-    return bool(re.search("auth|key|token|secret", _HARMLESS.sub(" ", name.lower())))
+    return bool(_SECRET.search(_HARMLESS.sub(" ", name.lower())))
 
 
-def _is_credential(header: str) -> bool:
+def is_credential(header: str) -> bool:
     return header.lower() == "cookie" or _names_secret(header)
 
 
@@ -27,7 +28,7 @@ def strip_credentials(request: httpx.Request) -> tuple[httpx.Request, list[str]]
     found = ["userinfo"] if request.url.userinfo else []
     headers = []
     for name, value in request.headers.raw:
-        if _is_credential(name.decode("latin-1")):
+        if is_credential(name.decode("latin-1")):
             found.append(name.decode("latin-1"))
         else:
             headers.append((name, value))

@@ -10,9 +10,14 @@ from typing import Protocol
 from .._timers import call_at
 
 SWEEP = 0.05
+# A timer that is later than this shows that the loop was blocked.
+BLOCKED = 0.1
 
 
 class Sleeper(Protocol):
+    started: float
+    lost: float
+
     def schedule(self) -> None:
         ...
 
@@ -27,9 +32,12 @@ class Alarms:
 
     def sweep_soon(self, now: float) -> None:
         self.sweeping = True
-        call_at(self.loop, now + SWEEP, self._sweep)
+        call_at(self.loop, now + SWEEP, self._sweep, now + SWEEP)
 
-    def _sweep(self) -> None:
+    def _sweep(self, due: float) -> None:
         self.sweeping = False
+        now = self.loop.time()
         for sleeper in list(self.young):
+            if now - due > BLOCKED:  # That time is not the upstream's to answer for.
+                sleeper.lost += now - max(due, sleeper.started)
             sleeper.schedule()

@@ -6,10 +6,12 @@ import math
 import httpx
 
 from .._engines.interface import CALLER, RECEIVING, Phase, Source
+from .._errors import Rejected
 from .._events import AttemptFinished, Outcome
 from .._messages import UNWELL, Received, copy_request, header
 from . import outcomes
 from .admission import admit, admit_now
+from .alarms import BLOCKED
 from .body import Body, Shape
 from .call import Call
 from .stopwatch import TICK, Limit, Stopwatch
@@ -23,6 +25,8 @@ async def attempt(call: Call, queue: bool = True) -> httpx.Response:
     """Send the call's request once. Without `queue`, it is refused rather than wait."""
     loop = call.alarms.loop
     now = loop.time()
+    if call.attempts and call.partition.pool.dock.closed:
+        raise Rejected("The transport has been closed", upstream=call.partition.name)
     ticket = admit_now(call, now)
     if ticket is None:
         ticket = await admit(call, queue)
@@ -32,7 +36,7 @@ async def attempt(call: Call, queue: bool = True) -> httpx.Response:
         this.hold_task()
         request = call.prepared
         if call.plan.deadline_header is not None:
-            request = this.announce_deadline(request, call.plan.deadline_header)
+            request = this.announce_deadline(request)
         response = await call.engine.send(request, this)
         if type(response.stream) is Received and this.cut is None:
             this.take_head(response)
@@ -85,9 +89,9 @@ class Attempt(Stopwatch):
         resent, self._resent = self._resent, True
         return not resent and self.call.may_resend()
 
-    def announce_deadline(self, request: httpx.Request, name: str) -> httpx.Request:
-        left = self._announced_time(self.started)
-        if left == math.inf:
+    def announce_deadline(self, request: httpx.Request) -> httpx.Request:
+        name = self.call.plan.deadline_header
+        if name is None or (left := self._announced_time(self.loop.time())) == math.inf:
             return request
         request = copy_request(request)
         request.headers[name] = str(int(max(0, left) * 1000 + 1e-6))
@@ -131,14 +135,17 @@ class Attempt(Stopwatch):
             call.request.headers, b"accept"
         )
         endless = call.plan.streaming or shape.upgraded or asked_for
+        # Left unread, it would hold its slot while the retry asks for another.
+        retry = call.plan.retry
+        retried = retry is not None and response.status_code in retry.statuses
         if endless or shape.length > _BUILT_IN_BODY:
-            self.lift(named=endless)
+            self.lift(named=endless and not retried)
 
         if call.plan.is_failure is None:
             self.judge(response)
         ahead: list[bytes] = []
         large = _READ_AHEAD < shape.length < math.inf
-        if call.plan.reads_ahead and not (shape.live or large):
+        if (call.plan.reads_ahead or retried) and not (shape.live or large):
             if await self._read_ahead(source, ahead):
                 response.stream, self._source = Received(ahead), None
         if call.plan.is_failure is not None:
@@ -196,7 +203,9 @@ class Attempt(Stopwatch):
             self._record("neutral", type(error).__name__)
         elif isinstance(error, asyncio.CancelledError):
             outcome = outcomes.of_cut(self.call, self._waited())
-            self._record("neutral" if self.call.race_won else outcome, "CancelledError")
+            if self.call.race_won or self._answered():
+                outcome = "neutral"
+            self._record(outcome, "CancelledError")
         else:
             outcome = outcomes.of_error(self.call, error, self._waited())
             self._record(outcome, type(error).__name__)
@@ -219,11 +228,10 @@ class Attempt(Stopwatch):
             self.finish()  # What was received whole stays readable.
             return
         self.cut = (limit, self.phase)
-        answered = self.waiter is not None and self.waiter.done()
         # The loop was blocked, so nobody was listening to the upstream.
-        late = self.loop.time() - limit.at > max(0.1, limit.budget / 2)
+        late = self.loop.time() - limit.at > max(BLOCKED, limit.budget / 2)
         outcome = outcomes.of_cut(self.call, self._waited())
-        if self.phase is CALLER or answered or late:
+        if self.phase is CALLER or self._answered() or late:
             outcome = "neutral"
         kind = "DeadlineExceeded" if limit.name else self.phase.error.__name__
         self._record(outcome, kind)
@@ -250,6 +258,11 @@ class Attempt(Stopwatch):
 
     def _announced_time(self, now: float) -> float:
         return min(self.ends(), self.call.enclosing) - now
+
+    def _answered(self) -> bool:
+        """Whether the upstream has ended the present wait, though too late."""
+        waiter = self.waiter
+        return waiter is not None and waiter.done() and not waiter.cancelled()
 
     def _waited(self) -> float:
         return self.loop.time() - self.started - self.lost

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 from .._fallbacks.answers import Entry, Memory, Store
-from .._fallbacks.credentials import _is_credential
+from .._fallbacks.credentials import is_credential
 from .._scopes import time_left
 from .._settings.provider import Host
 from ._link import Link, Unavailable
@@ -146,7 +146,7 @@ def _encode(entry: Entry) -> bytes:
     if not entry.status:
         return b""
     headers = [(k.decode("latin-1"), v.decode("latin-1")) for k, v in entry.headers]
-    headers = [pair for pair in headers if not _is_credential(pair[0])]
+    headers = [pair for pair in headers if not is_credential(pair[0])]
     return b"%b\n%b" % (json.dumps([entry.status, headers]).encode(), entry.body)
 
 
