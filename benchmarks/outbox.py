@@ -44,7 +44,7 @@ async def accept(name, fallback):
     async with httpx.AsyncClient(transport=transport) as client:
         transport.circuit(url).force_open()
         await client.post(url, content=BODY)
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), time.process_time()
 
         async def caller():
             while (start := time.perf_counter()) < began + SECONDS:
@@ -59,7 +59,12 @@ async def accept(name, fallback):
 
         await asyncio.gather(timer(), *(caller() for _ in range(CALLERS)))
         rate = len(waits) / (time.perf_counter() - began)
-    print(f"| {name} | {rate:,.0f} | {p99(waits)} | {p99(lags)} |")
+        each = cpu_since(cpu, len(waits))
+    print(f"| {name} | {rate:,.0f} | {each} | {p99(waits)} | {p99(lags)} |")
+
+
+def cpu_since(start, count):
+    return f"{(time.process_time() - start) / count * 1e6:.0f} µs"
 
 
 def p99(seconds):
@@ -114,26 +119,29 @@ async def drain(name, outbox, count):
 
     async with serve(upstream.script) as server:
         await fill(outbox, server.url, count)
-        upstream.began = time.perf_counter()
+        upstream.began, cpu = time.perf_counter(), time.process_time()
         async with new_transport(outbox, listeners=[listen]):
             await done.wait()
             seconds = time.perf_counter() - upstream.began
     print(
-        f"| {name} | {count:,} | {seconds:.1f} s | {seconds / count * 1e6:.0f} µs"
+        f"| {name} | {count:,} | {seconds:.1f} s | {cpu_since(cpu, count)}"
         f" | {upstream.peak} | {upstream.overloads} | {openings}"
         f" | {upstream.served - count} |"
     )
 
 
 async def main(folder, fleet, largest):
-    print("| Store | Accepted a second | p99 wait for the 202 | p99 lag of the loop |")
-    print("| --- | --- | --- | --- |")
+    print(
+        "| Store | Accepted a second | CPU for each | p99 wait for the 202"
+        " | p99 lag of the loop |"
+    )
+    print("| --- " * 5 + "|")
     await accept("None (`Static`)", Static(status_code=202, methods="POST"))
     await accept("SQLite", Outbox(folder / "accept.db"))
     await accept("Redis", Outbox(OutboxStore(fleet, "accept")))
 
     print(
-        "\n| Store | Backlog | Time | For each | Most at once | Overloads"
+        "\n| Store | Backlog | Time | CPU for each | Most at once | Overloads"
         " | Circuit openings | Repeats |"
     )
     print("| --- " * 8 + "|")

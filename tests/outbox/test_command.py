@@ -40,7 +40,7 @@ async def test_list_and_show(command, address, names, receiver):
     title, dead, waiting = (await command(*address, "list")).splitlines()
     assert title.split() == ["ID", "STATE", "AGE", "ATTEMPTS", "REQUEST", "ERROR"]
     assert dead.startswith(f"{names[0]}  dead ")
-    assert dead.endswith(f"1  POST {receiver.url}/notify  status 404")
+    assert dead.split()[3:] == ["1", "POST", f"{receiver.url}/notify", "status", "404"]
     assert waiting.startswith(f"{names[1]}  waiting")
     only = await command(address[0], "list", "--dead", "--json", *address[1:])
     assert json.loads(only)["id"] == names[0]

@@ -12,7 +12,7 @@ from .._fallbacks.outbox.provider import locate
 from .._fallbacks.outbox.store import Location, OutboxError, Store
 from ._common import CommandError, Commands
 
-_ROW = "{id:23}  {state:7}  {age:>7}  {attempts:>8}  {request}  {error}"
+_ROW = "{id:23}  {state:7}  {age:>7}  {attempts:>8}  {request:40}  {error}"
 
 
 def add_command(commands: Commands) -> None:
