@@ -65,7 +65,8 @@ def without_redis():
     with redis() as server:
         phases, rejoined = redis_outage(server, WORKERS, load=50, seconds=4)
     for name, (calls, failed, p99) in phases.items():
-        yield f"Redis {name}", f"{failed} of {calls + failed:,} failed, p99 {p99 * 1000:.1f} ms"
+        outcome = f"{failed} of {calls + failed:,} calls failed"
+        yield f"Redis {name}", f"{outcome}, p99 {p99 * 1000:.1f} ms"
     yield "Workers that rejoined", rejoined
 
 
@@ -127,10 +128,10 @@ async def at_scale(server):
     async with contextlib.aclosing(fleet._connect()) as link:
         for worker in range(workers):
             await divide(link, f"worker:{worker}", "", 10, bids)
-        before = spent()
+        began = redis_cpu(server)
         for worker in range(workers):
             await divide(link, f"worker:{worker}", "", 10, bids)
-        bid = (spent() - before) / workers / len(bids)
+        bid = (redis_cpu(server) - began) * 1e6 / workers / len(bids)
 
         with contextlib.ExitStack() as stack:
             for _ in range(workers):

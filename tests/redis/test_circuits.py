@@ -70,14 +70,12 @@ async def test_a_failed_probe_starts_a_new_cooldown_for_everyone(hire):
     assert refusal.value.retry_after > 50
 
 
-async def test_a_slow_probe_keeps_its_lease(hire, monkeypatch, redis_server):
+async def test_a_slow_probe_keeps_its_lease(hire):
     first, prober, third = await hire(cooldown=0.01), await hire(), await hire()
     await first.trip()
-    await become("open", prober)
+    await become("open", prober, third)
     probe, seen = await prober.hang_a_probe(), set()
-    await eventually(
-        lambda: seen.add(redis_server.client.hget(CIRCUITS, NAME)) or len(seen) > 3
-    )
+    await eventually(lambda: seen.add(third.peers._known[NAME]) or len(seen) > 3)
     assert await third.call() is CircuitOpen
     prober.gate.set()
     assert await probe == 200
@@ -337,3 +335,58 @@ async def test_healthy_calls_send_nothing_to_redis(hire, redis_server):
     assert {await worker.call() for _ in range(100)} == {200}
     await asyncio.sleep(0.1)
     assert redis_server.statistics("evalsha")["calls"] == before
+
+
+async def test_news_does_not_undo_an_order_that_is_on_its_way(hire):
+    first, second = await hire(), await hire()
+    async with first.peers._talking:
+        first.circuit.force_closed()
+        await second.trip()
+        await eventually(lambda: NAME in first.peers._known)
+        assert await first.call() == 200
+    await become("closed", second)
+
+
+async def test_a_worker_is_not_closed_by_a_reset_from_before_it_began(
+    hire, redis_server
+):
+    other = await hire()
+    other.circuit.reset()
+    await in_step(other)
+    redis_server.freeze()
+    late = Worker(Fleet(redis_server.url, timeout=5))
+    async with late.client:
+        await late.trip()
+        redis_server.thaw()
+        await become("open", other)
+        await in_step(late)
+        assert late.record.state == "open"
+
+
+async def test_an_opening_that_lands_late_is_taken_back(hire):
+    first, second = await hire(), await hire()
+    opening = _board.Record("open", first.peers._worker, 60, 60)
+    await first.peers._board.write({NAME: _board.Write(opening, None)})
+    await eventually(lambda: NAME in second.peers._known)
+    await become("closed", first, second)
+
+
+async def test_a_worker_that_needs_fewer_probes_than_have_passed_still_probes(hire):
+    first = await hire(cooldown=0.01)
+    wary, bold = await hire(breaker=Breaker(probes=3)), await hire()
+    await first.trip()
+    await become("open", wary, bold)
+    assert await wary.probe() == 200
+    assert await bold.probe() == 200
+    await become("closed", first, wary, bold)
+
+
+async def test_no_breaker_overrules_a_forced_circuit(hire):
+    first, second = await hire(), await hire()
+    second.circuit.force_closed()
+    await in_step(second, first)
+    # As when `configure` takes away a prefix that still has calls in flight.
+    first.transport._runtime.registry.partitions[NAME].reset()
+    await first.trip()
+    await in_step(first, second)
+    assert second.record.forced

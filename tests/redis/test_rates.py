@@ -236,3 +236,10 @@ def test_going_to_rest_mints_no_tokens():
     assert bucket.rest(0.5, 0)
     assert sum(bucket.take(1000) for _ in range(50)) == 2
     assert not bucket.rest(0.5, 1000)
+
+
+def test_a_token_given_back_is_no_demand():
+    bucket = lone_bucket(rate=10)
+    assert bucket.take(0) and bucket.take(0)
+    bucket.give_back()
+    assert bucket.bid(1, 1, 1).want == pytest.approx(0.05)

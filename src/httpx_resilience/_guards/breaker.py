@@ -56,7 +56,8 @@ class HalfOpen:
     def lend(self, probes: int, now: float) -> object | None:
         # A lapsed lease makes room for another probe, but its result still counts:
         # otherwise an upstream that is slower than the lease could never recover.
-        if self.passed + self.running(now) >= probes:
+        # Those that passed may have counted towards a higher setting than this one.
+        if min(self.passed, probes - 1) + self.running(now) >= probes:
             return None
         ticket = object()
         self.leases[ticket] = now + _PROBE_LEASE
@@ -166,6 +167,9 @@ class Circuit:
             self.reset()
         elif settings is not None and isinstance(self.state, Closed):
             self.state.window.span = settings.window
+        elif settings is not None and isinstance(self.state, HalfOpen):
+            if self.state.passed >= settings.probes:  # No other probe would be let in.
+                self.reset()
 
     def clean_state(self) -> AnyState:
         if self.settings is None:

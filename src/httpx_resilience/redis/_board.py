@@ -103,6 +103,11 @@ class Record:
         return self.kind in ("forced_open", "forced_closed")
 
     @property
+    def in_effect(self) -> bool:
+        """Other records only mark that one like this has ended."""
+        return self.open or self.forced
+
+    @property
     def life(self) -> float:
         return math.inf if self.forced else self.wait_again + _LINGER
 

@@ -42,7 +42,7 @@ class Circuits:
         if entry is None or name in self._orders or seat.circuit.state.name != "closed":
             return
         record = entry.record
-        if (record.open or record.forced) and now - entry.written < record.life:
+        if record.in_effect and now - entry.written < record.life:
             seat.follow(entry, now)
 
     def leave(self, partition: Partition) -> None:
@@ -64,7 +64,7 @@ class Circuits:
         self._order(partition.name, Write(Record(kind, self._worker), None))
 
     def reset(self) -> None:
-        names = {n for n, e in self._known.items() if e.record.open or e.record.forced}
+        names = {n for n, e in self._known.items() if e.record.in_effect}
         for name, seat in self._seats.items():
             seat.forgive()
             if seat.circuit.forced or seat.circuit.state.name != "closed":
@@ -101,16 +101,12 @@ class Circuits:
         """Take Redis's word for every circuit, and return the size of the fleet."""
         async with self._talking:
             entries, epoch, workers = await self._board.read()
-        first, wiped, self._epoch = self._epoch is None, self._epoch != epoch, epoch
         for name in self._known.keys() - entries.keys():
-            self._forget(name, wiped)
+            self._forget(name, wiped=epoch != self._epoch)
         for name, entry in entries.items():
-            if entry is None or entry.revision == self._revision(name):
-                continue
-            if first and not (entry.record.open or entry.record.forced):
-                self._known[name] = entry  # It closed before this worker began.
-            else:
+            if entry is not None and entry.revision != self._revision(name):
                 self._learn(name, entry)
+        self._epoch = epoch
         self._wake.set()
         return workers
 
@@ -190,6 +186,8 @@ class Circuits:
         seat = self._seats.get(name)
         if seat is None or name in self._orders:
             return
+        if self._epoch is None and not entry.record.in_effect:
+            return  # It closed before this worker began.
         if entry.record.by == self._worker:
             self._call_on(name)  # The circuit itself may have moved on since.
         else:
