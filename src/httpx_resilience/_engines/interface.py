@@ -79,6 +79,9 @@ class Watch(Protocol):
     def sent(self) -> None:
         """Nothing more will be sent."""
 
+    def announce_deadline(self, request: httpx.Request) -> httpx.Request:
+        """The request with the time that is left now, if its policy has a header."""
+
     def may_resend(self) -> bool:
         """Whether a request lost on a reused connection may go again. True once."""
 

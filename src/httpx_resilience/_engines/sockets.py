@@ -43,7 +43,7 @@ class SocketEngine:
                 resends += 1
                 if resends > _MOST_RESENDS or not replayable(request):
                     raise httpx.RemoteProtocolError(str(lost)) from None
-                connection = None
+                connection, request = None, watch.announce_deadline(request)
 
     async def aclose(self) -> None:
         self._dialer.close()
