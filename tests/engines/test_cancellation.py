@@ -17,6 +17,11 @@ from tests.support.servers import answer, serve
 COOLDOWN = 0.001
 
 
+@pytest.fixture(autouse=True)
+def without_debug_mode(event_loop):
+    event_loop.set_debug(False)  # It records a stack for each of many thousand steps.
+
+
 async def breathe():
     for _ in range(3):
         await asyncio.sleep(0)

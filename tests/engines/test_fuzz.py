@@ -121,7 +121,7 @@ def test_a_mutated_response_means_to_us_what_it_means_to_h11():
         next(played)
         runner.run(stage.play(client, method, pieces))
 
-    with asyncio.Runner() as runner:
+    with asyncio.Runner(debug=False) as runner:
         server = serve(stage.script)
         url = runner.run(server.__aenter__()).url
         client = protected(url, breaker=None, timeout=60)

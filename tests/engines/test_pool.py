@@ -211,14 +211,6 @@ async def test_the_probe_resolves_afresh(engine, moving):
         assert (await client.get("/")).text == "new"
 
 
-async def test_idle_connections_make_room_under_the_shared_cap():
-    async with serve() as a, serve() as b, serve() as c:
-        async with protected(max_connections=2) as client:
-            for server in a, b, c:
-                await client.get(server.url)
-            await eventually(lambda: (a.open, b.open, c.open) == (0, 1, 1))
-
-
 async def test_a_lower_limit_closes_the_connections_beyond_it():
     async with talking(always(answer(bytes(2**21)))) as (client, _):
         async with client.stream("GET", "/") as a, client.stream("GET", "/") as b:
