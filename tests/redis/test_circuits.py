@@ -167,15 +167,22 @@ async def test_a_broken_workers_hung_probe_does_not_hold_up_a_quiet_one(hire):
 
 
 async def test_the_worker_that_failed_lets_the_others_go_first(hire):
-    first = await hire()
+    first, second = await hire(), await hire()
     await first.trip()
-    await in_step(first)
-    with pytest.raises(CircuitOpen) as refusal:
-        await first.client.get("/")
-    assert (
-        first.peers._known[NAME].record.wait_again > 60 > refusal.value.retry_after - 1
-    )
-    assert first.peers._seats[NAME].circuit.state.cooldown > 60
+    await in_step(first, second)
+    waits = [w.peers._seats[NAME].circuit.state.cooldown for w in (first, second)]
+    assert waits[0] == pytest.approx(waits[1] + 0.25)
+
+
+async def test_of_two_claims_on_one_revision_only_the_first_wins(hire):
+    worker = await hire()
+    await worker.trip()
+    await in_step(worker)
+    board, revision = worker.peers._board, worker.peers._known[NAME].revision
+    for name, wins in ("first", True), ("second", False):
+        claim = _board.Write(_board.Record("probing", name), revision)
+        won, entry = (await board.write({NAME: claim}))[NAME]
+        assert (won, entry.record.by) == (wins, "first")
 
 
 async def test_an_overtaken_probe_still_counts(hire):

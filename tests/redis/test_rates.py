@@ -127,10 +127,11 @@ async def test_busy_workers_split_the_rate_and_a_leaver_hands_its_share_on(
 async def test_an_idle_worker_goes_quiet_and_wakes_with_its_next_call(
     hire, redis_server, monkeypatch
 ):
-    monkeypatch.setattr(_rates, "_IDLE", 0.1)
     worker = await hire(rate_limit=LIMIT)
     await eventually(lambda: redis_server.client.hlen(KEY) == 2)
-    await eventually(lambda: not worker.peers._rates._active)
+    with monkeypatch.context() as patch:
+        patch.setattr(_rates, "_IDLE", 0.1)
+        await eventually(lambda: not worker.peers._rates._active)
     assert redis_server.client.hkeys(KEY) == [b"sums"]
     assert await worker.call() == 200
     await eventually(lambda: redis_server.client.hlen(KEY) == 2)
