@@ -65,8 +65,8 @@ def draw(results, folder):
     ):
         figure = Figure(figsize=(8.5, height), layout="constrained")
         plot(figure, results)
-        figure.supxlabel(_UNIT, fontsize=10)
+        figure.suptitle(_UNIT, fontsize=10, x=0.005, ha="left")
         figure.savefig(full := io.BytesIO(), format="png", dpi=100)
         # A palette makes the file a third of the size.
-        image = Image.open(full).quantize(64, Image.Quantize.FASTOCTREE)
+        image = Image.open(full).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE)
         image.save(folder / f"speed-{name}.png", optimize=True)
