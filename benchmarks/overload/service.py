@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from httpx_resilience import Priority
 from httpx_resilience.asgi import LoadShedder
 
-WORKERS, SERVICE = 10, 0.05
+WORKERS, SERVICE = 10, 0.1
 HEADER = "X-Request-Timeout-Ms"
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from statistics import median
 
 import httpx
+import uvloop
 
 from examples.shop.upstreams import NAMES
 from httpx_resilience import Policy, ResilientTransport
@@ -37,6 +38,8 @@ async def client_of(*command: str) -> AsyncIterator[httpx.AsyncClient]:
         url = f"http://127.0.0.1:{port}"
         async with httpx.AsyncClient(transport=transport, base_url=url) as client:
             yield client
+        if server.poll() is not None:
+            raise RuntimeError(f"The server exited early, with {server.returncode}")
         if SERVER in command:
             server.kill()  # Or it would work through its backlog first.
 
@@ -70,16 +73,16 @@ def _row(name: str, results: list[Result]) -> tuple[object, ...]:
 async def priorities() -> None:
     async with client_of(SERVER, "--shed", "--port") as client:
         critical, optional, health = await asyncio.gather(
-            offer(partial(client.get, "/buy"), CAPACITY / 2, 15),
-            offer(partial(client.get, "/browse"), CAPACITY * 5, 15),
-            offer(partial(client.get, "/health"), 20, 15),
+            offer(partial(client.get, "/buy"), CAPACITY / 2, 22),
+            offer(partial(client.get, "/browse"), CAPACITY * 5, 22),
+            offer(partial(client.get, "/health"), 20, 22),
         )
     async with client_of("examples.shop", "--port") as client:
         for name in NAMES:
             (await client.put(f"/upstreams/{name}/hung")).raise_for_status()
         pages, _, shop_health = await asyncio.gather(
-            offer(partial(client.get, "/products/1"), 200, 6),
-            offer(partial(client.post, "/checkout/1"), 50, 6),
+            offer(partial(client.get, "/products/1"), 100, 6),
+            offer(partial(client.post, "/checkout/1"), 20, 6),
             offer(partial(client.get, "/health"), 20, 6),
         )
     rows = [
@@ -93,11 +96,12 @@ async def priorities() -> None:
 
 
 def main() -> None:
-    # Without the shedder, a thousand sockets are open at once.
+    # Without the shedder, hundreds of sockets are open at once.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 10_000), most))
-    asyncio.run(throughput())
-    asyncio.run(priorities())
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(throughput())
+        runner.run(priorities())
 
 
 if __name__ == "__main__":

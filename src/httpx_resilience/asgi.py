@@ -21,6 +21,7 @@ from ._settings.protections import Adaptive, Bulkhead
 __all__ = ["LoadShedder"]
 
 _INF = math.inf
+_WAY_BACK = 0.1
 _NORMAL = Priority.NORMAL
 _BODIES = {"http.response.body", "http.response.zerocopysend", "http.response.pathsend"}
 _GROUPS = (ExceptionGroup, anyio.ExceptionGroup)
@@ -123,9 +124,11 @@ class LoadShedder:
         self, scope: Message, receive: Receive, send: Send, block: Scope, rank: int
     ) -> None:
         loop, slots = asyncio.get_running_loop(), self._slots
-        until = min(block.expires, loop.time() + self._max_wait)
+        # A refusal must leave early enough to reach a caller who is still there.
+        deadline = block.expires - min(_WAY_BACK, block.budget / 10)
+        until = min(deadline, loop.time() + self._max_wait)
         with Lookout(scope, receive) as lookout:
-            verdict = await lookout.during(slots.wait(rank, block.expires, until))
+            verdict = await lookout.during(slots.wait(rank, deadline, until))
             if verdict is Verdict.ADMITTED:
                 now = loop.time()
                 if now < block.expires:

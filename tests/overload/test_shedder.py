@@ -70,10 +70,11 @@ async def test_the_excess_gets_503_with_retry_after_at_once():
     [
         ({"max_wait": 0}, 0),
         ({"max_wait": 0.25}, 0.25),
-        ({"max_wait": None, "deadline": 0.5}, 0.5),
+        ({"max_wait": None, "deadline": 0.5}, 0.45),
+        ({"max_wait": None, "deadline": 1.05}, 0.95),
     ],
 )
-async def test_a_wait_ends_at_max_wait_or_the_deadline(settings, waited):
+async def test_a_wait_ends_at_max_wait_or_just_before_the_deadline(settings, waited):
     async with service(take_a_second, limit=1, **settings) as client:
         running = asyncio.create_task(client.get("/"))
         await settle()
