@@ -59,6 +59,11 @@ class Simulation:
         self.failing = failures / (len(self.limits) or 1)
         return self
 
+    def block(self, seconds):
+        """The caller's loop stops, and then reads every answer at once."""
+        self.now += seconds
+        self._events = sorted((self.now, *event[1:]) for event in self._events)
+
     def _send(self):
         while self._in_flight < min(self.limit, self.callers):
             self._in_flight += 1

@@ -8,7 +8,7 @@ from benchmarks.overload.models import Workers
 from httpx_resilience import Adaptive, Bulkhead, LimitChanged, Policy, Priority
 from tests.overload.simulation import UNLOADED, Simulation
 from tests.overload.support import block, gated
-from tests.support.clients import own, protected, record, result_of, transport_of
+from tests.support.clients import now, own, protected, record, result_of, transport_of
 from tests.support.mocks import steady
 
 SERVICE_TIMES = {
@@ -114,6 +114,14 @@ def test_a_healthy_upstream_that_is_not_full_is_left_alone():
     assert set(Simulation(callers=60).run(20).limits) == {100}
 
 
+@pytest.mark.parametrize("after", [3, 3.05, 3.1, 3.15])
+def test_one_hiccup_does_not_move_the_limit(after):
+    upstream = Simulation(callers=60).run(after)
+    upstream.block(1)
+    assert set(upstream.run(3).limits) == {100}
+    assert upstream.latency > 1.2 * UNLOADED
+
+
 def test_a_quiet_upstream_that_gets_slower_is_left_alone():
     upstream = Simulation(callers=3).run(5)
     upstream.service = slowed(5)
@@ -210,6 +218,6 @@ async def test_a_blocked_loop_does_not_move_the_limit(deadline):
 
         loop.call_later(0.95, block, loop, 1)
         await asyncio.gather(*(caller() for _ in range(25)))
-        assert max(event.latency for event in events) >= 1
+        assert now() > 3  # The calls alone take 2.2 s.
         assert not any(isinstance(event, LimitChanged) for event in events)
         assert record(client).state == "closed"

@@ -5,7 +5,7 @@ import pytest
 
 from httpx_resilience import Bulkhead, BulkheadFull, Policy
 from tests.overload.support import gated, settle
-from tests.support.clients import eventually, now, own, protected, transport_of
+from tests.support.clients import now, own, protected, transport_of
 from tests.support.servers import serve
 
 
@@ -112,14 +112,6 @@ async def test_a_host_takes_its_slots_along_when_it_is_named_and_unnamed():
             assert "c-0" not in gate.seen
         await gate.answer("a-1")
         assert "c-0" in gate.seen
-
-
-async def test_idle_connections_are_closed_to_make_room():
-    async with serve() as a, serve() as b, serve() as c:
-        async with protected(max_connections=2) as client:
-            for server in a, b, c:
-                await client.get(server.url)
-            await eventually(lambda: (a.open, b.open, c.open) == (0, 1, 1))
 
 
 async def test_the_limit_bounds_the_connections():

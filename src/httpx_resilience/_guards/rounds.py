@@ -37,7 +37,7 @@ class Rounds:
         self._changed_at: float | None = None
         self._stragglers = self._patience = 0
         self._needed: float = _FEWEST_SAMPLES
-        self._usual = self._needed
+        self._usual: float = _FEWEST_SAMPLES
         self._trend = 0.0
         self._in_trend = 0
         self._clear()
@@ -111,9 +111,12 @@ class Rounds:
         return reading
 
     def _clear(self) -> None:
-        self._began = self._total = 0.0
+        self._began: float = 0
+        self._total: float = 0
         self._latencies: list[float] = []
-        self._samples = self._load = self._full = 0
+        self._samples: int = 0
+        self._load: int = 0
+        self._full: int = 0
 
 
 def _samples_for(variance: float) -> float:

@@ -121,10 +121,8 @@ class _Admission:
             self._check_dismissal(verdict)
             if verdict is not Verdict.TIMED_OUT or give_up < deadline:
                 break
-            if self._call.deadline() <= deadline:
+            if self._call.deadline() <= deadline:  # Or its block has exited, so go on.
                 raise self._too_late("waiting in the queue")
-            if slots.take(priority):  # The deadline's block has exited, so go on.
-                return
         if verdict is Verdict.TIMED_OUT:
             text = f"had no free slot within {self._max_wait:g} s"
         elif verdict is Verdict.DISPLACED:
