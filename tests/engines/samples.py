@@ -16,6 +16,8 @@ RESPONSES = {
     "gzip": answer(gzip.compress(b"hi", mtime=0), headers=["Content-Encoding: gzip"]),
     "bad gzip": answer(b"hi", headers=["Content-Encoding: gzip"]),
     "chunked": CHUNKED + CHUNKS,
+    "one chunk": CHUNKED + b"2\r\nok\r\n0\r\n\r\n",
+    "two last chunks": CHUNKED + b"0\r\n\r\n0\r\n\r\n",
     "chunk extensions": CHUNKED + b'2;a=b;c="d e"\r\nok\r\n0;z\r\n\r\n',
     "blanks after a chunk size": CHUNKED + b"2 \t\r\nok\r\n0 \r\n\r\n",
     "zeros before a chunk size": CHUNKED + b"0000000A\r\n0123456789\r\n000\r\n\r\n",

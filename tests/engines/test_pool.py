@@ -32,6 +32,7 @@ def always(reply):
     [
         ("GET", answer(), 1),
         ("GET", CHUNKED + CHUNKS, 1),
+        ("GET", CHUNKED + b"2\r\nok\r\n0\r\n\r\n", 1),
         ("GET", CHUNKED + b"0\r\nContent-Length: 7\r\n\r\n", 1),
         ("GET", b"HTTP/1.1 100 Continue\r\n\r\n" + answer(), 1),
         ("GET", b"HTTP/1.1 304 X\r\nContent-Length: 9\r\n\r\n", 1),

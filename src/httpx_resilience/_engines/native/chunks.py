@@ -13,6 +13,15 @@ MAX_HEAD = 164 * 1024
 
 find_blank_line = re.compile(rb"\n\r?\n").search
 _match_size = re.compile(rb"([0-9A-Fa-f]{1,20})(?:;.*|[ \t]*)").fullmatch
+_match_plain_size = re.compile(rb"([0-9A-Fa-f]{1,8})\r\n").match
+
+
+def is_one_chunk(data: memoryview, start: int) -> bool:
+    """Whether the whole body is here as one plain chunk, which httptools may read."""
+    size = _match_plain_size(data, start)
+    if size is None:
+        return False
+    return data[size.end() + int(size[1], 16) :] == b"\r\n0\r\n\r\n"
 
 
 class Malformed(Exception):

@@ -14,7 +14,7 @@ import httpx
 from ..._checks import TOKEN
 from ..._errors import redact
 from ..._messages import header
-from .chunks import MAX_HEAD, Chunks, Malformed, find_blank_line
+from .chunks import MAX_HEAD, Chunks, Malformed, find_blank_line, is_one_chunk
 from .inbox import Fields, Inbox
 
 _TEXT = rb"[\t -~\x80-\xff]*+"
@@ -113,11 +113,12 @@ class Reader:
 
     def _read_head(self, head: re.Match[bytes], data: memoryview, inbox: Inbox) -> None:
         assert self._request is not None
-        version, code, reason, chunked = head.groups(b"")
+        version, code, reason, coding = head.groups(b"")
         status, method = int(code), self._request.method
         if method == "CONNECT":
             return self._start_h11(data, inbox)
         bodiless = method == "HEAD" or status == 204 or status == 304
+        chunked = bool(coding) and not is_one_chunk(data, head.end())
         surplus = False
         try:
             self._parser.feed_data(data[: head.end()] if bodiless or chunked else data)
