@@ -91,7 +91,7 @@ class SharedBucket(TokenBucket):
         # A call that finds no token looks twice. If none found one, callers may be held
         # back by their own waiting, so then the bid doubles.
         missed = self._missed / 2 if self._served > 0 else self._missed
-        asked = max(0, self._served) + missed + self.line.size
+        asked = max(0, self._served) + missed + self.line.size / 2
         demand = asked / max(period, now - self._counted_at)
         self._demand += (demand - self._demand) / 2
         want = min(1, max(_LEAST, self._demand / self.settings.rate))

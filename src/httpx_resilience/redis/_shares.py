@@ -82,7 +82,9 @@ for i, key in ipairs(KEYS) do
   share = math.floor(math.max(0, math.min(share, ceiling, WHOLE - given)))
   local bonus = 0
   if want > most then
-    bonus = math.min(spare / math.max(1, hungry + 1), want - share, ceiling - share)
+    -- More than an even part, as some of the hungry are so only for a moment.
+    local part = 4 * spare / math.max(4, hungry + 1)
+    bonus = math.min(part, want - share, ceiling - share)
     bonus = math.floor(math.max(0, bonus))
   end
   if want > 0 then
