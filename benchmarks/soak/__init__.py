@@ -1,0 +1,1 @@
+"""A long run against upstreams that misbehave, on real loopback sockets."""
