@@ -17,6 +17,8 @@ from .pool import Connection
 
 # An HTTP/2 server may turn a stream away untaken again and again.
 _MOST_RESENDS = 20
+# With this many connections busy, a turn of the loop is likely to start several calls.
+_CROWD = 8
 
 
 class SocketEngine:
@@ -28,6 +30,11 @@ class SocketEngine:
     async def send(self, request: httpx.Request, watch: Watch) -> httpx.Response:
         detour = patched()
         key = (watch.origin, request.extensions.get("sni_hostname"), detour)
+        dock = watch.pool.dock
+        if len(dock.members) - len(dock.idle) >= _CROWD and not detour:
+            # Then their system calls run back to back in the next turn, which takes
+            # markedly less CPU than when they are mixed in with httpx's code.
+            await asyncio.sleep(0)
         connection = None
         if not watch.pool.shared:
             connection = watch.pool.take(key, watch.since)

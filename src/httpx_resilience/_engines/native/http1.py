@@ -9,7 +9,7 @@ from .chunks import Malformed
 from .inbox import HIGH_WATER, Inbox
 from .reader import Reader
 from .trace import Step, TracedSource, report_closed
-from .writer import CHUNKED, Headers, encode_head, upload
+from .writer import CHUNKED, HeadEncoder, Headers, upload
 
 # Up to this size a body goes out with its head, in one write.
 _SMALL_BODY = 64 * 1024
@@ -21,7 +21,7 @@ class Http1:
     ) -> None:
         self._connection = connection
         self._channel = channel
-        self._forward = forward
+        self._encoder = HeadEncoder(forward)
         self._reader = Reader(channel.stream)
         self._inbox: Inbox | None = None
         self._used = False
@@ -36,7 +36,7 @@ class Http1:
         self._heard = False
         self._reader.expect(request)
         try:
-            head, length, self._closes = encode_head(request, self._forward)
+            head, length, self._closes = self._encoder.encode(request)
             body = request.stream
             if (
                 type(body) is httpx.ByteStream

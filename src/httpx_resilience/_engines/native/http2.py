@@ -17,7 +17,7 @@ from ..pool import Connection
 from .channel import Channel
 from .inbox import HIGH_WATER, Inbox
 from .trace import Step, TracedSource, report_closed
-from .writer import encode_head, upload
+from .writer import HeadEncoder, upload
 
 _MOST_STREAMS = 128
 # What a stream can buffer for a slow reader, and have in transit for a fast one.
@@ -51,6 +51,7 @@ class Http2:
     def __init__(self, connection: Connection, channel: Channel) -> None:
         self._connection = connection
         self._channel = channel
+        self._encoder = HeadEncoder()
         self._streams: dict[int, _Stream] = {}
         self._greeter: Watch | None = None
         self._reads = 0
@@ -152,7 +153,8 @@ class Http2:
     def _open(self, request: httpx.Request, stream: _Stream) -> int | None:
         """Start a stream. Returns its body's length, or `None` if it has no body."""
         machine, url = self._machine, request.url
-        _, length, _ = encode_head(request)  # h2 would let CR, LF and NUL through.
+        # h2 would let CR, LF and NUL through.
+        _, length, _ = self._encoder.encode(request)
         scheme = b"https" if stream.watch.origin.secure else b"http"
         fields = [(b":method", request.method.encode()), (b":authority", b"")]
         fields += [(b":scheme", scheme), (b":path", url.raw_path)]

@@ -9,6 +9,7 @@ import httpx
 
 from ..._checks import TOKEN
 from ..interface import CALLER, Watch
+from .inbox import Fields
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -39,21 +40,39 @@ def with_defaults(defaults: Headers, headers: Headers) -> Headers:
     return [pair for pair in defaults if pair[0].lower() not in given] + headers
 
 
-def encode_head(
-    request: httpx.Request, forward: Headers | None = None
-) -> tuple[bytes, int, bool]:
-    """The head, the body's length or `CHUNKED`, and whether it asks to close.
+class HeadEncoder:
+    """A connection's requests often repeat their headers, so it keeps the last ones."""
 
-    `forward` holds the headers for a forwarding proxy, which needs the whole URL.
-    """
-    url, fields = request.url, request.headers._list
-    target = url.raw_path
+    __slots__ = ("_forward", "_fields", "_encoded")
+
+    def __init__(self, forward: Headers | None = None) -> None:
+        """`forward` holds the headers for a forwarding proxy."""
+        self._forward = forward
+        self._fields: Fields | None = None
+
+    def encode(self, request: httpx.Request) -> tuple[bytes, int, bool]:
+        """The head, the body's length or `CHUNKED`, and whether it asks to close."""
+        url, method = request.url, _method(request.method)
+        target = url.raw_path
+        if self._forward is not None:
+            target = b"%b://%b%b" % (url.raw_scheme, url.netloc, target)
+        fields = request.headers._list
+        if fields != self._fields:
+            self._encoded = _encode_fields(request.headers, self._forward)
+            self._fields = fields[:]
+        block, length, closes = self._encoded
+        return b"%b %b HTTP/1.1\r\n%b" % (method, target, block), length, closes
+
+
+def _encode_fields(
+    headers: httpx.Headers, forward: Headers | None
+) -> tuple[bytes, int, bool]:
+    fields = headers._list
     if forward is not None:
-        target = b"%b://%b%b" % (url.raw_scheme, url.netloc, target)
-        merged = with_defaults(forward, request.headers.raw)
+        merged = with_defaults(forward, headers.raw)
         fields = [(name, name.lower(), value) for name, value in merged]
 
-    lines = [b"%b %b HTTP/1.1" % (_method(request.method), target), b""]
+    lines = [b""]
     length: int | None = None
     chunked = closes = False
     for name, lower, value in fields:
@@ -63,9 +82,9 @@ def encode_head(
         if not special:
             pass
         elif lower == b"host":
-            if lines[1]:
+            if lines[0]:
                 raise httpx.LocalProtocolError("More than one Host header")
-            lines[1] = name + b": " + value  # It goes first, as RFC 9112 asks.
+            lines[0] = name + b": " + value  # It goes first, as RFC 9112 asks.
             continue
         elif lower == b"connection":
             closes = closes or b"close" in value.lower()
@@ -79,7 +98,7 @@ def encode_head(
         else:
             chunked = True
         lines.append(name + b": " + value)
-    if not lines[1]:
+    if not lines[0]:
         raise httpx.LocalProtocolError("The request has no Host header")
     lines.append(b"\r\n")
     return b"\r\n".join(lines), CHUNKED if chunked else length or 0, closes
