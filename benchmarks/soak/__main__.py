@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import resource
+import socket
 import sys
 import tempfile
 import time
@@ -52,7 +53,17 @@ def _descriptor_limit(limit):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
+async def _use_a_socket():
+    """With its first one, uvloop opens a spare descriptor, which is no leak."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        _, writer = await asyncio.open_connection(sock=ours)
+        writer.close()
+        await writer.wait_closed()
+
+
 async def _soak(options, urls, authority):
+    await _use_a_socket()
     transport = ResilientTransport(
         hosts=policies(urls), verify=str(authority), trust_env=False
     )

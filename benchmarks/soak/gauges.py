@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-_RSS_GROWTH = 32 * 2**20  # The buffers of TLS connections swing it by half of that.
+_RSS_GROWTH = 32 * 2**20  # Holes that freed buffers leave in the heap take half of it.
 _BLOCK_GROWTH = 10_000  # Idle connections come and go, with about 60 blocks each.
 
 
