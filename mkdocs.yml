@@ -55,3 +55,4 @@ nav:
       - soak.md
       - api.md
       - architecture.md
+      - outbox-format.md

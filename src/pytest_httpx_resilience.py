@@ -43,9 +43,11 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.fixture
 def _virtual_time(request: pytest.FixtureRequest) -> Iterator[None]:
-    from httpx_resilience.testing import _virtual
+    from httpx_resilience._extras import needs
+    from httpx_resilience.testing import _fixtures, _virtual
 
-    _virtual.require("pytest_asyncio", "testing")
+    with needs("testing"):
+        import pytest_asyncio  # noqa: F401
     loop = request.getfixturevalue("event_loop")
     if request._fixture_defs["event_loop"].scope != "function":
         pytest.fail(
@@ -57,6 +59,7 @@ def _virtual_time(request: pytest.FixtureRequest) -> Iterator[None]:
     request.getfixturevalue("reset_resilience")
     with _virtual.seeded_jitter(0):
         yield
+    _fixtures.stop_all_on(loop)
 
 
 @pytest.fixture

@@ -309,3 +309,28 @@ async def test_jitter_leaves_the_programs_own_random_numbers_alone(upstream):
     async with protected(retry=Retry()) as client:
         await client.get("/")
     assert random.getstate() == state
+
+
+async def test_a_response_can_outlive_its_client():
+    finish = asyncio.Event()
+
+    async def script(peer):
+        await peer.request()
+        await peer.send(ENDLESS)
+        await finish.wait()
+        await peer.send(b"0\r\n\r\n")
+
+    async def open_stream():
+        client = protected(server.url)
+        return await client.send(client.build_request("GET", "/"), stream=True)
+
+    async with serve(script) as server:
+        response = await open_stream()
+        await asyncio.sleep(0.06)
+        gc.collect()
+        await asyncio.sleep(0.01)
+        finish.set()
+        assert await response.aread() == b"x"
+        del response
+        gc.collect()
+        await eventually(lambda: server.open == 0)

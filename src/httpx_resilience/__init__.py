@@ -7,6 +7,7 @@ from ._errors import (
     FailureStatus,
     RateLimited,
     Rejected,
+    Unconfirmed,
 )
 from ._events import (
     AttemptFinished,
@@ -38,7 +39,6 @@ from ._settings.protections import (
     RateLimit,
     Retry,
 )
-from ._settings.provider import Unconfirmed
 from ._steering import CircuitControl
 from ._transport import ResilientTransport
 

@@ -48,8 +48,23 @@ def instance(field: str, value: object, kind: type) -> None:
         raise TypeError(f"{field} must be of type {kind.__name__}, not {shown(value)}")
 
 
-def plain_function(field: str, value: object) -> None:
-    if not callable(value) or inspect.iscoroutinefunction(value):
+def function(field: str, value: object, *arguments: str) -> None:
+    """Require what can be called with these arguments, before an outage calls it."""
+    if not callable(value):
+        raise TypeError(f"{field} must be a function, not {shown(value)}")
+    try:
+        inspect.signature(value).bind(*arguments)
+    except ValueError:
+        pass  # Some built-in functions do not tell their signature.
+    except TypeError as error:
+        raise TypeError(
+            f"{field} must take ({', '.join(arguments)}): {error}"
+        ) from None
+
+
+def sync_function(field: str, value: object, *arguments: str) -> None:
+    function(field, value, *arguments)
+    if inspect.iscoroutinefunction(value):
         raise TypeError(f"{field} must be a sync function, not {shown(value)}")
 
 

@@ -68,6 +68,14 @@ class RateLimited(Rejected):
     """The call could not get a token in time."""
 
 
+def transport_closed(upstream: str = "") -> Rejected:
+    return Rejected("The transport has been closed", upstream=upstream)
+
+
+class Unconfirmed(_Picklable, httpx.TransportError):
+    """An outbox cannot tell whether it stored the request, so it may yet be sent."""
+
+
 class FailureStatus(_Picklable, httpx.HTTPStatusError):
     """The cause of a fallback when the upstream answered with a failure or a 429."""
 

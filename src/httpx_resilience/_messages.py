@@ -6,7 +6,8 @@ from typing import Any
 import httpx
 from httpx._multipart import FileField, MultipartStream
 
-READS = frozenset({"GET", "HEAD", "OPTIONS"})
+FETCHES = frozenset({"GET", "HEAD"})
+READS = FETCHES | {"OPTIONS"}
 
 # The response extension that marks a failure or a 429.
 UNWELL = "resilience.unwell"

@@ -197,8 +197,8 @@ class Feed(Generic[H]):
 
     def _is_named(self, partition: str) -> bool:
         transport = self._transport()
-        if transport is not None and transport._router is not self._router():
-            router = transport._router
+        if transport is not None and transport._keeper.router is not self._router():
+            router = transport._keeper.router
             patterns = [p for p in map(parse_pattern, router.hosts) if not p.wildcard]
             self._named = frozenset(
                 f"{scheme}://[{host}]" if ":" in host else f"{scheme}://{host}"

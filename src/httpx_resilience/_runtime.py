@@ -9,7 +9,7 @@ from typing import cast
 import httpx
 
 from ._engines.interface import Engine
-from ._errors import Rejected
+from ._errors import transport_closed
 from ._events import Event, emit, logger
 from ._resend import send
 from ._settings.provider import Provider, S, Service
@@ -62,7 +62,7 @@ class Runtime:
     async def start(self) -> None:
         """Completes without yielding, so that no other call sees it half done."""
         assert self.loop is not None
-        self.alarms = Alarms(self.loop)
+        self.alarms = Alarms(self.loop, self)
         self.registry.open()
         self.running_on = self.loop
         self._lifetime = self._live()
@@ -108,7 +108,7 @@ class Runtime:
     def service(self, key: Hashable, start: Callable[[], S]) -> S:
         if key not in self._services:
             if self.running_on is None:
-                raise Rejected("The transport has been closed")
+                raise transport_closed()
             self._services[key] = start()
         return cast(S, self._services[key])
 

@@ -4,9 +4,9 @@ import asyncio
 import enum
 import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from typing import NoReturn
 
 from . import _checks
 
@@ -81,8 +81,31 @@ def _now() -> float:
     return time.monotonic() if loop is None else loop.time()
 
 
-@contextmanager
-def deadline(seconds: float | None) -> Iterator[None]:
+class _Block:
+    """Not a `contextmanager`, which would decorate an async function to no effect."""
+
+    def __init__(
+        self, budget: float = math.inf, priority: Priority | None = None
+    ) -> None:
+        self._budget = budget
+        self._priority = priority
+        self._scope: Scope | None = None
+
+    def __enter__(self) -> None:
+        if self._scope is not None:
+            raise RuntimeError("Call deadline() or priority() anew for each block")
+        self._scope = Scope(_now() + self._budget, self._budget, self._priority)
+        self._scope.__enter__()
+
+    def __exit__(self, *exc_info: object) -> None:
+        assert self._scope is not None
+        self._scope.__exit__()
+
+    def __call__(self, function: object) -> NoReturn:
+        raise TypeError("deadline() and priority() are for `with`, not for decorating")
+
+
+def deadline(seconds: float | None) -> AbstractContextManager[None]:
     """Bound every call inside the block, those of child tasks too.
 
     The shortest of nested blocks and the policy wins. No code of yours is cancelled,
@@ -92,8 +115,7 @@ def deadline(seconds: float | None) -> Iterator[None]:
         seconds = math.inf
     else:
         _checks.number("deadline", seconds, zero=True)
-    with Scope(_now() + seconds, seconds):
-        yield
+    return _Block(budget=seconds)
 
 
 def time_left() -> float | None:
@@ -103,9 +125,7 @@ def time_left() -> float | None:
     return None if expires == math.inf else max(0.0, expires - _now())
 
 
-@contextmanager
-def priority(level: Priority) -> Iterator[None]:
+def priority(level: Priority) -> AbstractContextManager[None]:
     """Give calls inside the block this priority, unless a request names its own."""
     _checks.instance("priority", level, Priority)
-    with Scope(priority=level):
-        yield
+    return _Block(priority=level)

@@ -1,32 +1,28 @@
-"""The transport: the order of the stack, and its life across loops and processes."""
+"""The transport: the order of the stack, and what users call."""
 
 import asyncio
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Self
+from typing import NoReturn, Self
 
 import httpx
 from httpx._types import CertTypes, VerifyTypes
 
 from . import _checks
-from ._engines.interface import Engine
-from ._engines.mend import engine_for
 from ._engines.options import Options
-from ._engines.sockets import SocketEngine
 from ._events import Listener, Snapshot
 from ._fallbacks.chain import with_fallback
 from ._guards.breaker import Circuit
+from ._keeper import Keeper
 from ._resend import send
-from ._runtime import Runtime, Wrapper
+from ._runtime import Runtime
 from ._settings.policy import INHERIT, Inherit, Policy
-from ._settings.provider import identity_of
 from ._steering import CircuitControl, whole_url
 from ._upstreams.call import Call
 from ._upstreams.peers import BaseFleet
-from ._upstreams.registry import Limits, Registry
+from ._upstreams.registry import Limits
 from ._upstreams.routing import Router
 
 # For the test kit: every live transport, and listeners that new ones start with.
@@ -83,23 +79,35 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         uds: str | os.PathLike[str] | None = None,
         local_address: str | None = None,
     ) -> None:
-        self._router = Router(default, hosts)
-        self._limits = Limits(
+        router = Router(default, hosts)
+        limits = Limits(
             max_connections, max_hosts, keepalive_expiry, max_connection_age
         )
-        self._listeners: list[Listener] = []  # Every partition holds this very list.
-        for listener in (*_checks.collection("listeners", listeners), *overhearers):
-            self.add_listener(listener)
         if not isinstance(fleet, BaseFleet | None):
             # Only its type: a URL would show its password.
             raise TypeError(
                 "fleet must be an httpx_resilience.redis.Fleet, "
                 f"not a {type(fleet).__name__}"
             )
-        self._fleet = fleet
-        self._reach: httpx.AsyncBaseTransport | Options
-        if transport is None:
-            self._reach = Options(
+        if transport is not None:
+            _checks.instance("transport", transport, httpx.AsyncBaseTransport)
+            given = (
+                verify is not True,
+                not http1,
+                http2,
+                cert,
+                proxy,
+                uds,
+                local_address,
+            )
+            if any(given):
+                raise ValueError(
+                    "With transport=, give TLS, HTTP/2, proxy and socket settings to "
+                    "that transport: here they would have no effect"
+                )
+            reach: httpx.AsyncBaseTransport | Options = transport
+        else:
+            reach = Options(
                 verify=verify,
                 cert=cert,
                 http1=http1,
@@ -109,32 +117,17 @@ class ResilientTransport(httpx.AsyncBaseTransport):
                 uds=uds,
                 local_address=local_address,
             )
-        else:
-            _checks.instance("transport", transport, httpx.AsyncBaseTransport)
-            if (
-                verify is not True
-                or not http1
-                or http2
-                or cert
-                or proxy
-                or uds
-                or local_address
-            ):
-                raise ValueError(
-                    "With transport=, give TLS, HTTP/2, proxy and socket settings to "
-                    "that transport: here they would have no effect"
-                )
-            self._reach = transport
-        self._lock = threading.RLock()
-        self._drills: tuple[Wrapper, ...] = ()
-        self._runtime = self._new_runtime()
+        self._inner = transport
+        self._keeper = Keeper(router, limits, fleet, reach)
+        for listener in (*_checks.collection("listeners", listeners), *overhearers):
+            self.add_listener(listener)
         transports.add(self)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        runtime = self._runtime
+        runtime = self._keeper.runtime
         loop = asyncio._get_running_loop()
         if loop is None or runtime.running_on is not loop:
-            runtime = await self._start()
+            runtime = await self._keeper.start()
 
         # Deadline, fallback, retry and hedge, breaker, rate limit, bulkhead, engine.
         call = Call(request, runtime.registry, runtime.engine, runtime.alarms)
@@ -143,18 +136,18 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         else:
             response = await send(call)
         if 300 < response.status_code < 400 and response.has_redirect_location:
-            call.pass_on()
+            call.pass_on(response)
         return response
 
     def snapshot(self) -> dict[str, Snapshot]:
         """Every partition as it is now, by name."""
-        partitions = list(self._runtime.registry.partitions.values())
+        partitions = list(self._keeper.runtime.registry.partitions.values())
         return {partition.name: partition.snapshot() for partition in partitions}
 
     def add_listener(self, listener: Listener) -> None:
         """Let `listener` receive every event from now on, like those in `listeners`."""
-        _checks.plain_function("A listener", listener)
-        self._listeners.append(listener)
+        _checks.sync_function("A listener", listener, "event")
+        self._keeper.listeners.append(listener)
 
     def circuit(
         self, url: str | httpx.URL, *, partition: str | None = None
@@ -178,7 +171,9 @@ class ResilientTransport(httpx.AsyncBaseTransport):
             if found.peers is not None:
                 found.peers.steered(found)
 
-        return CircuitControl(lambda action: self._steer(lambda r: act(r, action)))
+        return CircuitControl(
+            lambda action: self._keeper.steer(lambda r: act(r, action))
+        )
 
     def reset(self) -> None:
         """Clear every partition, and the data that fallbacks hold in memory.
@@ -188,10 +183,10 @@ class ResilientTransport(httpx.AsyncBaseTransport):
 
         def reset(runtime: Runtime) -> None:
             runtime.registry.reset(runtime.now())
-            for provider in (*self._router.providers(), *runtime.providers):
+            for provider in (*self._keeper.router.providers(), *runtime.providers):
                 provider.reset()
 
-        self._steer(reset)
+        self._keeper.steer(reset)
 
     def configure(
         self,
@@ -200,23 +195,24 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         hosts: Mapping[str, Policy] | None | Inherit = INHERIT,
     ) -> None:
         """Replace `default`, `hosts` or both. States, connections and waiters stay."""
-        with self._lock:
-            self._router = Router(
-                self._router.default if default is INHERIT else default,
-                self._router.hosts if hosts is INHERIT else hosts,
+        keeper = self._keeper
+        with keeper.lock:
+            keeper.router = Router(
+                keeper.router.default if default is INHERIT else default,
+                keeper.router.hosts if hosts is INHERIT else hosts,
             )
 
         def configure(runtime: Runtime) -> None:
-            runtime.registry.configure(self._router, runtime.now())
+            runtime.registry.configure(keeper.router, runtime.now())
             runtime.adopt_configured()
 
-        self._steer(configure)
+        keeper.steer(configure)
 
     async def __aenter__(self) -> Self:
-        if not isinstance(self._reach, Options):
-            await self._reach.__aenter__()
+        if self._inner is not None:
+            await self._inner.__aenter__()
         if asyncio._get_running_loop() is not None:
-            await self._start()
+            await self._keeper.start()
         return self
 
     async def __aexit__(
@@ -225,12 +221,17 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         exc_value: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        if await self._stop() and not isinstance(self._reach, Options):
-            await self._reach.__aexit__(exc_type, exc_value, traceback)
+        if await self._keeper.stop() and self._inner is not None:
+            await self._inner.__aexit__(exc_type, exc_value, traceback)
 
     async def aclose(self) -> None:
-        if await self._stop() and not isinstance(self._reach, Options):
-            await self._reach.aclose()
+        if await self._keeper.stop() and self._inner is not None:
+            await self._inner.aclose()
+
+    def handle_request(self, *_: object) -> NoReturn:
+        raise TypeError("ResilientTransport is for httpx.AsyncClient, not httpx.Client")
+
+    __enter__ = __exit__ = handle_request
 
     def __repr__(self) -> str:
         records = self.snapshot().values()
@@ -240,59 +241,3 @@ class ResilientTransport(httpx.AsyncBaseTransport):
             f" in_flight={sum(record.in_flight for record in records)}"
             f" queued={sum(record.queued for record in records)}>"
         )
-
-    def _new_runtime(self) -> Runtime:
-        peers = None if self._fleet is None else self._fleet._peers()
-        registry = Registry(self._router, self._limits, self._listeners, peers)
-        engine: Engine
-        if isinstance(self._reach, Options):
-            engine, identity = SocketEngine(self._reach), self._reach.identity
-        else:
-            engine = engine_for(self._reach)
-            identity = identity_of(self._reach)
-        runtime = Runtime(registry, engine, identity)
-        runtime.wrap_engine(self._drills)
-        return runtime
-
-    def _set_drills(self, drills: tuple[Wrapper, ...]) -> None:
-        self._drills = drills
-        self._steer(lambda runtime: runtime.wrap_engine(drills))
-
-    def _current(self) -> Runtime:
-        """The runtime, begun afresh if it was for an earlier loop or process."""
-        if not self._runtime.belongs_here():
-            self._runtime.abandon()
-            self._runtime = self._new_runtime()
-        return self._runtime
-
-    async def _start(self) -> Runtime:
-        loop = asyncio._get_running_loop()
-        if loop is None:
-            raise RuntimeError("ResilientTransport runs on asyncio only, not on trio")
-        with self._lock:
-            runtime = self._current()
-            if runtime.on_another_thread():
-                raise RuntimeError(
-                    "This ResilientTransport is in use by an event loop in another "
-                    "thread. Give each thread a transport of its own."
-                )
-            runtime.loop = loop
-        if runtime.running_on is None:
-            await runtime.start()
-        return runtime
-
-    async def _stop(self) -> bool:
-        """False if the transport is another thread's to close."""
-        runtime = self._current()
-        if runtime.on_another_thread():
-            return False
-        await runtime.stop()
-        return True
-
-    def _steer(self, action: Callable[[Runtime], None]) -> None:
-        with self._lock:
-            runtime = self._current()
-        if runtime.loop is not None and runtime.needs_its_loop():
-            runtime.loop.call_soon_threadsafe(action, runtime)
-        else:
-            action(runtime)

@@ -72,13 +72,16 @@ class LoadShedder:
             _checks.number("LoadShedder.deadline", deadline)
         if deadline_header is not None:
             _checks.token("LoadShedder.deadline_header", deadline_header)
-        bulkhead = Bulkhead(
-            limit=limit,
-            queue=queue,
-            max_wait=max_wait,
-            reserved=reserved,
-            adaptive=adaptive,
-        )
+        try:
+            bulkhead = Bulkhead(
+                limit=limit,
+                queue=queue,
+                max_wait=max_wait,
+                reserved=reserved,
+                adaptive=adaptive,
+            )
+        except (TypeError, ValueError) as error:
+            raise type(error)(str(error).replace("Bulkhead.", "LoadShedder.")) from None
         self.app = app
         self._slots = Slots(bulkhead, self._fair_time)
         self._latency = Latency()

@@ -11,9 +11,10 @@ from typing import cast
 
 from . import _checks, _metrics
 from ._events import Event
+from ._extras import needs
 from ._transport import ResilientTransport
 
-try:
+with needs("opentelemetry"):
     from opentelemetry.metrics import (
         CallbackOptions,
         Histogram,
@@ -22,10 +23,6 @@ try:
         get_meter_provider,
     )
     from opentelemetry.trace import get_current_span
-except ImportError as error:
-    raise ImportError(
-        "This needs opentelemetry-api: install httpx-resilience[opentelemetry]"
-    ) from error
 
 __all__ = ["instrument"]
 

@@ -7,15 +7,12 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from . import _checks, _metrics
+from ._extras import needs
 from ._transport import ResilientTransport
 
-try:
+with needs("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Metric
     from prometheus_client.registry import Collector
-except ImportError as error:
-    raise ImportError(
-        "This needs prometheus-client: install httpx-resilience[prometheus]"
-    ) from error
 
 __all__ = ["instrument"]
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import socket
+import sys
 import threading
 
 import httpx
@@ -199,6 +200,7 @@ def test_bad_settings_are_refused_when_the_transport_is_built(settings, error, c
     "settings, extra", [({"http2": True}, "http2"), ({"proxy": "socks5://p"}, "socks")]
 )
 def test_a_missing_extra_is_named(monkeypatch, settings, extra):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    for module in "h2", "socksio":
+        monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"httpx-resilience\[{extra}\]"):
         ResilientTransport(verify=False, **settings)

@@ -12,6 +12,7 @@ from httpx_resilience import (
     Bulkhead,
     CircuitOpen,
     DeadlineExceeded,
+    Retry,
     StateChanged,
 )
 from tests.support.clients import now, own, protected, record, result_of
@@ -435,3 +436,30 @@ async def test_an_answer_that_came_while_the_loop_was_blocked_is_no_failure():
     async with serve(script) as server, protected(server.url, deadline=0.5) as client:
         await result_of(client.get("/"))
         assert record(client).failures == 0 and sum(tally(client)) == 1
+
+
+@virtual_time
+@pytest.mark.parametrize("ahead", [{}, {"retry": Retry()}])
+@pytest.mark.parametrize("pause, expected", [(0.01, (1, 0, 2)), (9, (1, 2, 0))])
+async def test_cutting_a_body_is_a_failure_only_if_it_had_stalled(
+    upstream, ahead, pause, expected
+):
+    body = streamed(*[b"x", pause] * 1000, headers={"content-length": "1000"})
+    upstream.get("/").mock(side_effect=in_turn(200, body))
+    async with protected(**ahead) as client:
+        await client.get("/")
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(1.005):
+                await client.get("/")
+        await result_of(client.get("/", extensions=own(deadline=1.005)))
+        assert tally(client) == expected
+
+
+@virtual_time
+@pytest.mark.parametrize("policy", [{}, {"deadline": 1.005}])
+async def test_a_body_that_drips_past_its_hosts_deadline_is_a_failure(upstream, policy):
+    body = streamed(*[b"x", 0.07] * 1000, headers={"content-length": "1000"})
+    upstream.get("/").mock(side_effect=body)
+    async with protected(**policy) as client:
+        await result_of(client.get("/"))
+        assert tally(client) == (0, 1, 0)

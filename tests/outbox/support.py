@@ -81,7 +81,7 @@ def are(state):
 
 async def started(client):
     """Wait until its outbox has made all that it found due."""
-    *_, office = transport_of(client)._runtime._services.values()
+    *_, office = transport_of(client)._keeper.runtime._services.values()
     await eventually(lambda: office.delivery._hastened)
 
 

@@ -195,7 +195,7 @@ async def test_an_outbox_made_for_each_request_starts_nothing_more(place, receiv
     async def post():
         policy = own(fallback=Outbox(place, backoff=NEVER))
         assert (await client.post("/", extensions=policy)).status_code == 202
-        return len(transport_of(client)._runtime._services)
+        return len(transport_of(client)._keeper.runtime._services)
 
     async with receiver.client(None) as client:
         assert await post() == await post() == await post()

@@ -393,7 +393,7 @@ async def test_no_breaker_overrules_a_forced_circuit(hire):
     second.circuit.force_closed()
     await in_step(second, first)
     # As when `configure` takes away a prefix that still has calls in flight.
-    first.transport._runtime.registry.partitions[NAME].reset()
+    first.transport._keeper.runtime.registry.partitions[NAME].reset()
     await first.trip()
     await in_step(first, second)
     assert second.record.forced

@@ -70,7 +70,7 @@ def test_redis_is_needed_only_by_those_who_use_it():
         import httpx_resilience.redis
     """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'httpx-resilience[redis]'" in run.stderr
+    assert "install httpx-resilience[redis]" in run.stderr
 
 
 async def test_a_users_client_lends_its_settings_and_stays_open(hire, redis_server):

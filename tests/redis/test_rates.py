@@ -45,7 +45,7 @@ async def busy(*workers):
 
 
 def bucket(worker):
-    return worker.transport._runtime.registry.partitions[NAME].bucket
+    return worker.transport._keeper.runtime.registry.partitions[NAME].bucket
 
 
 async def share_becomes(share, *workers):

@@ -40,7 +40,7 @@ class Worker:
 
     @property
     def peers(self):
-        return self.transport._runtime.registry.peers
+        return self.transport._keeper.runtime.registry.peers
 
     def call(self, **options):
         return result_of(self.client.get("/", **options))

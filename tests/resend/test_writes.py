@@ -88,3 +88,17 @@ def test_a_write_is_resent_only_by_the_rule(
             assert failover == "named"
         else:
             assert harmless or fate in (429, 529)
+
+
+async def test_a_keyed_write_that_is_lost_late_is_not_taken_for_a_stale_connection():
+    async def script(peer):
+        await peer.request()
+        await peer.send(answer())
+        await peer.request()
+        await asyncio.sleep(0.4)
+
+    async with serve(script) as server, protected(server.url) as client:
+        await client.get("/")
+        call = client.post("/", headers={"Idempotency-Key": "k"})
+        assert await result_of(call) is httpx.RemoteProtocolError
+    assert [seen.method for seen in server.requests] == ["GET", "POST"]

@@ -20,7 +20,9 @@ from httpx_resilience import (
     deadline,
     priority,
 )
+from httpx_resilience.asgi import LoadShedder
 
+SYNC = ResilientTransport(verify=False)
 NUMBERS = [
     (Policy, "deadline"),
     (Policy, "attempt_timeout"),
@@ -93,6 +95,12 @@ def test_a_bad_number_is_named_with_its_field(kind, field):
         (lambda: Static(text=b"x"), "text"),
         (lambda: Static(content="x"), "content"),
         (lambda: Computed("text"), "function"),
+        (lambda: Policy(fallback=lambda request: None), r"take \(request, cause\)"),
+        (lambda: Breaker(is_failure=lambda: True), r"take \(response\)"),
+        (lambda: ResilientTransport(listeners=[lambda: None]), r"take \(event\)"),
+        (lambda: LoadShedder(print, limit="5"), "LoadShedder.limit"),
+        (lambda: httpx.Client(transport=SYNC).get("http://a.test"), "AsyncClient"),
+        (lambda: httpx.Client(transport=SYNC).__enter__(), "AsyncClient"),
         (lambda: Failover("backup.test"), "origin"),
         (lambda: Failover("https://backup.test/v2"), "origin"),
         (lambda: Failover("https://backup.test:x"), "not a URL"),

@@ -208,7 +208,7 @@ async def test_drills_strike_only_their_hosts_and_end_apart(respx_mock):
             first.stop()
             assert await results() == [200, 200, 502, 200]
         assert await results() == [200] * 4
-        assert transport_of(client)._drills == ()
+        assert transport_of(client)._keeper.drills == ()
 
 
 @virtual

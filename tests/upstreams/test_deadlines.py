@@ -306,3 +306,18 @@ async def test_an_error_that_took_no_io_still_lets_other_tasks_run():
         other.get_loop().call_soon(other.set_result, None)
         await result_of(client.get("/"))
         assert other.done()
+
+
+async def test_the_built_in_deadline_waits_for_a_slow_reader_of_an_inner_transport():
+    inner = httpx.MockTransport(streamed(b"ok", headers={"content-length": "2"}))
+    async with protected(transport=inner) as client, client.stream("GET", "/") as r:
+        await asyncio.sleep(100)
+        assert await r.aread() == b"ok"
+
+
+async def test_a_block_is_neither_a_decorator_nor_for_reuse():
+    block = deadline(1)
+    with pytest.raises(TypeError, match="not for decorating"):
+        block(ends_at)
+    with block, pytest.raises(RuntimeError, match="anew"), block:
+        pass

@@ -145,6 +145,8 @@ async def test_a_request_cannot_set_what_belongs_to_the_partition(anywhere):
             await client.get("/", extensions=own(bulkhead=Bulkhead(), breaker=None))
         with pytest.raises(TypeError, match="must be a Policy"):
             await client.get("/", extensions={"resilience": {"deadline": 1}})
+        with pytest.raises(ValueError, match="not 'resilence'"):
+            await client.get("/", extensions={"resilence": Policy(deadline=1)})
     assert not anywhere.called
 
 

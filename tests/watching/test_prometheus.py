@@ -173,7 +173,9 @@ async def test_a_dropped_transport_is_freed_and_its_counts_stay():
         read = metered(client, registry)
         await client.get("/200")
     gone = weakref.ref(transport_of(client))
-    (listener,) = (weakref.ref(f.__self__) for f in transport_of(client)._listeners)
+    (listener,) = (
+        weakref.ref(f.__self__) for f in transport_of(client)._keeper.listeners
+    )
     del client
     await asyncio.sleep(0.06)  # The last timer of the transport has run.
     gc.collect()

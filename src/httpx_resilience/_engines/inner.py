@@ -10,9 +10,8 @@ import httpx
 from .._errors import redact
 from .._events import logger
 from .._messages import Received, copy_request, unread
-from .interface import CALLER, SENDING, Source, Watch
+from .interface import CALLER, SENDING, SMALL_BODY, Source, Watch
 
-_SMALL_BODY = 64 * 1024
 _NOTHING_SENT = (
     httpx.ConnectError,
     httpx.ConnectTimeout,
@@ -45,7 +44,7 @@ class InnerEngine:
 
     async def send(self, request: httpx.Request, watch: Watch) -> httpx.Response:
         body = request.stream
-        if type(body) is not httpx.ByteStream or len(body._stream) > _SMALL_BODY:
+        if type(body) is not httpx.ByteStream or len(body._stream) > SMALL_BODY:
             assert isinstance(body, httpx.AsyncByteStream)
             request = copy_request(request, stream=_Upload(body, watch))
         if watch.timeouts and watch.timeouts is not request.extensions["timeout"]:

@@ -14,6 +14,9 @@ from .pool import Pool
 
 Timeouts = Mapping[str, float | None]
 
+# Up to this size a body goes out with its head, and counts as sent at once.
+SMALL_BODY = 64 * 1024
+
 
 class Origin(NamedTuple):
     scheme: str

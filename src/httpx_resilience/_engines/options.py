@@ -1,6 +1,5 @@
 """How to reach upstreams: the arguments that httpx's own transport takes."""
 
-import importlib.util
 import os
 import ssl
 from functools import cached_property
@@ -10,15 +9,9 @@ from httpx._types import CertTypes, VerifyTypes
 from httpx._utils import URLPattern, get_environment_proxies
 
 from .. import _checks
-from .._settings.provider import identity_of
+from .._extras import needs
+from .._identity import identity_of
 from .interface import Origin
-
-
-def _require(module: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise ImportError(
-            f"This needs the {module} package: install httpx-resilience[{extra}]"
-        )
 
 
 def _proxy(value: httpx.Proxy | httpx.URL | str) -> httpx.Proxy:
@@ -35,7 +28,8 @@ def _proxy(value: httpx.Proxy | httpx.URL | str) -> httpx.Proxy:
     if not proxy.url.host:
         raise ValueError("A proxy's URL must have a host")
     if proxy.url.scheme == "socks5":
-        _require("socksio", "socks")
+        with needs("socks"):
+            import socksio  # noqa: F401
     return proxy
 
 
@@ -64,7 +58,8 @@ class Options:
         if local_address is not None:
             _checks.instance("local_address", local_address, str)
         if http2:
-            _require("h2", "http2")
+            with needs("http2"):
+                import h2  # noqa: F401
         self.http1 = http1
         self.http2 = http2
         self.uds: str | None = uds

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-from .._errors import Rejected
+from .._errors import transport_closed
 from .._timers import call_at, jitter
 from .native.channel import Channel
 
@@ -136,7 +136,7 @@ class Pool:
 
     def open(self, key: Hashable) -> Connection:
         if self.dock.closed:
-            raise Rejected("The transport has been closed")
+            raise transport_closed()
         self._trim(self.limit - 1)
         self.dock.make_room(1)
         connection = Connection(self, key)

@@ -8,12 +8,12 @@ from typing import Protocol
 
 import httpx
 
-from .._errors import FailureStatus
+from .._errors import FailureStatus, Unconfirmed
 from .._events import FallbackUsed
-from .._messages import READS, UNWELL, preview
+from .._messages import FETCHES, READS, UNWELL, preview
 from .._resend import send
 from .._scopes import Scope
-from .._settings.provider import Answer, Host, Need, Provider, Unconfirmed
+from .._settings.provider import Answer, Host, Need, Provider
 from .._timers import whole_microseconds
 from .._upstreams.body import discard
 from .._upstreams.call import Call
@@ -40,7 +40,11 @@ class Degraded:
 
 def degraded(response: httpx.Response) -> Degraded | None:
     """How a fallback came to answer, or `None` for the upstream's own response."""
-    return response.extensions.get(_DEGRADED)
+    mark: Degraded | None = response.extensions.get(_DEGRADED)
+    for earlier in response.history:
+        if mark is None and earlier.has_redirect_location:
+            mark = earlier.extensions.get(_DEGRADED)
+    return mark
 
 
 class ChainHost(Host, Protocol):
@@ -60,7 +64,7 @@ async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
         if own:
             host.adopt(provider)
         call.prepared = provider.prepare(call.prepared)
-        if provider.needs_time and request.method in ("GET", "HEAD"):
+        if provider.needs_time and request.method in FETCHES:
             call.saves_time = True
 
     try:
@@ -160,33 +164,33 @@ class _Chain:
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         """Raises unless the answer is a good one."""
-        call, detour = self._call, self._host.call(request)
+        call, other = self._call, self._host.call(request)
         # The caller's own headers decide on resending, not those that a provider added.
-        detour.request = call.request
+        other.request = call.request
         # It is still the same call, whatever the policy of the other origin says.
-        detour.priority = call.priority
-        if detour.plan.streaming != call.plan.streaming:
-            detour.plan = detour.plan.under({"streaming": call.plan.streaming})
-        if self._expires < detour.expires:
-            detour.expires, detour.budget = self._expires, call.budget
+        other.priority = call.priority
+        if call.timeouts is not call.request.extensions.get("timeout"):
+            other.timeouts = call.timeouts  # Raised to match its deadline.
+        if other.plan.streaming != call.plan.streaming:
+            other.plan = other.plan.under({"streaming": call.plan.streaming})
+        if self._expires < other.expires:
+            other.expires, other.budget = self._expires, call.budget
         first_write = not call.sent and request.method not in READS
         try:
-            response = await send(detour)
+            response = await send(other)
         except httpx.TransportError as error:
-            if first_write and detour.sent:
+            if first_write and other.sent:
                 self._latest = error
             raise
         finally:
-            call.sent += detour.sent
+            call.sent += other.sent
         if UNWELL not in response.extensions:
             return response
         if first_write:
             self._latest = response
         else:
             discard(response)
-        raise httpx.HTTPError(
-            f"{detour.partition.name} answered {response.status_code}"
-        )
+        raise httpx.HTTPError(f"{other.partition.name} answered {response.status_code}")
 
     def _mark(
         self, answer: Answer, provider: Provider, cause: Exception

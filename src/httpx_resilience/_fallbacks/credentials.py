@@ -23,15 +23,22 @@ def is_credential(header: str) -> bool:
     return header.lower() == "cookie" or _names_secret(header)
 
 
-def strip_credentials(request: httpx.Request) -> tuple[httpx.Request, list[str]]:
-    """A copy without credentials, and the names of those that the request had."""
-    found = ["userinfo"] if request.url.userinfo else []
-    headers = []
+def strip_headers(request: httpx.Request) -> tuple[httpx.Request, list[str]]:
+    """Like `strip_credentials`, but leaves the URL as it is."""
+    found, headers = [], []
     for name, value in request.headers.raw:
         if is_credential(name.decode("latin-1")):
             found.append(name.decode("latin-1"))
         else:
             headers.append((name, value))
+    return copy_request(request, headers=httpx.Headers(headers)), found
+
+
+def strip_credentials(request: httpx.Request) -> tuple[httpx.Request, list[str]]:
+    """A copy without credentials, and the names of those that the request had."""
+    request, found = strip_headers(request)
+    if request.url.userinfo:
+        found.insert(0, "userinfo")
     # Split by hand, so that the parameters that stay keep their exact spelling.
     query = []
     for pair in request.url.query.split(b"&"):
@@ -40,7 +47,8 @@ def strip_credentials(request: httpx.Request) -> tuple[httpx.Request, list[str]]
             found.append(parameter)
         else:
             query.append(pair)
-    url = request.url
     if found:
-        url = url.copy_with(userinfo=b"", query=b"&".join(query) or None)
-    return copy_request(request, url=url, headers=httpx.Headers(headers)), found
+        request.url = request.url.copy_with(
+            userinfo=b"", query=b"&".join(query) or None
+        )
+    return request, found

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import httpx
@@ -9,7 +10,8 @@ import httpx
 from .. import _checks
 from .._messages import READS, copy_request, replayable
 from .._settings.provider import Answer, Need, Provider
-from .credentials import strip_credentials
+from .._upstreams.hop import SCREEN
+from .credentials import strip_credentials, strip_headers
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,4 +81,14 @@ class Failover(Provider):
                 response.headers["location"] = str(target)
             except (httpx.InvalidURL, ValueError):
                 pass  # httpx reports it to a caller who follows it.
+            if not self.forward_credentials:
+                # httpx follows a redirect with the headers of the caller's request.
+                screen = partial(_screen, need.request.url)
+                response.extensions = {**response.extensions, SCREEN: screen}
         return Answer(response)
+
+
+def _screen(home: httpx.URL, request: httpx.Request) -> httpx.Request:
+    if (request.url.scheme, request.url.netloc) == (home.scheme, home.netloc):
+        return request
+    return strip_headers(request)[0]

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+LEAST_LATENCY = 0.001  # uvloop's clock shows no less.
 _SAMPLES = 256
 _REFRESH = 20
 

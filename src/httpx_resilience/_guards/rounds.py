@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
+from .latency import LEAST_LATENCY
+
 _FEWEST_SAMPLES = 20
 _MOST_SAMPLES = 600
 _PRECISION = 0.07
 _SHORTEST = 0.1
-_LEAST_LATENCY = 0.001
 _OUTLIER = 6  # No latency counts as more than this many times the mean.
 # A sixth of the attempts failing weighs as much as latency up by two thirds.
 _FAILURE_WEIGHT = 3
@@ -72,7 +73,7 @@ class Rounds:
             self._total += latency
         if self._samples < self._needed:
             return None
-        mean = max(_LEAST_LATENCY, self._total / (len(self._latencies) or 1))
+        mean = max(LEAST_LATENCY, self._total / (len(self._latencies) or 1))
         if now - self._began < max(_SHORTEST, 2 * mean):
             return None
         return self._read(_OUTLIER * mean, now)
@@ -83,7 +84,7 @@ class Rounds:
         level = _FAILURE_WEIGHT * failing
         spread = 0.0  # The variance of one sample.
         if self._latencies:
-            times = [min(ceiling, max(_LEAST_LATENCY, t)) for t in self._latencies]
+            times = [min(ceiling, max(LEAST_LATENCY, t)) for t in self._latencies]
             mean = sum(times) / len(times)
             level += math.log(mean)
             spread = sum((t / mean - 1) ** 2 for t in times) / len(times)
@@ -111,7 +112,7 @@ class Rounds:
         return reading
 
     def _clear(self) -> None:
-        self._began: float = 0
+        self._began = 0.0
         self._total: float = 0
         self._latencies: list[float] = []
         self._samples: int = 0

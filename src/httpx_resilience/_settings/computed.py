@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import httpx
 
+from .. import _checks
 from .._messages import unread
 from .provider import Answer, Need, Provider
 
@@ -32,10 +33,7 @@ class Computed(Provider):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not callable(self.function):
-            raise TypeError(
-                f"Computed.function must be callable, not {self.function!r}"
-            )
+        _checks.function("A fallback function", self.function, "request", "cause")
 
     async def answer(self, need: Need) -> Answer | None:
         result = self.function(need.request, need.cause)

@@ -1,6 +1,7 @@
 """`Policy`, and the `Plan` that results when policies are laid over one another."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -114,6 +115,7 @@ class Plan:
         "fallback",
         "built_in_deadline",
         "patience",
+        "fair_time",
         "is_failure",
         "slow_call",
         "resends",
@@ -141,6 +143,9 @@ class Plan:
         self.built_in_deadline = "deadline" not in fields
         # The longest wait that the user has asked for by name.
         self.patience: float = self.deadline or self.attempt_timeout or 0
+        # An attempt that is cut after this long has had a fair chance, at any latency.
+        whole = BUILT_IN_DEADLINE if self.built_in_deadline else self.deadline
+        self.fair_time = min((whole or math.inf) / 2, self.attempt_timeout or math.inf)
         self.is_failure = self.breaker.is_failure if self.breaker else None
         self.slow_call = self.breaker.slow_call if self.breaker else None
         self.resends = bool(self.retry or self.hedge)

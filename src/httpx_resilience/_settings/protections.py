@@ -93,7 +93,7 @@ class Breaker:
         _checks.count("Breaker.probes", self.probes)
         _check_pause("Breaker.cooldown", self.cooldown)
         if self.is_failure is not None:
-            _checks.plain_function("Breaker.is_failure", self.is_failure)
+            _checks.sync_function("Breaker.is_failure", self.is_failure, "response")
         _checks.instance("Breaker.enforce", self.enforce, bool)
 
 

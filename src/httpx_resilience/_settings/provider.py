@@ -1,7 +1,5 @@
 """What a fallback provider is, and what the transport hands to it."""
 
-import secrets
-import weakref
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
@@ -9,32 +7,16 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 import httpx
 
 from .. import _checks
-from .._errors import _Picklable
 from .._events import Event
+from .._messages import FETCHES
 
 Send = Callable[[httpx.Request], Awaitable[httpx.Response]]
-
-
-_identities: dict[int, str] = {}
-
-
-def identity_of(holder: object) -> str:
-    """A name for an object that may hold credentials which we cannot see."""
-    key = id(holder)
-    if key not in _identities:
-        _identities[key] = secrets.token_hex(16)
-        weakref.finalize(holder, _identities.__delitem__, key)
-    return _identities[key]
 
 
 def partition_label(request: httpx.Request) -> str | None:
     """The label that the request's own policy gives, if any."""
     policy = request.extensions.get("resilience")
     return None if policy is None else policy._given.get("partition")
-
-
-class Unconfirmed(_Picklable, httpx.TransportError):
-    """An outbox cannot tell whether it stored the request, so it may yet be sent."""
 
 
 class Service(Protocol):
@@ -104,7 +86,7 @@ class Provider:
         """Whether it serves this call. `own`: it was set on the request itself."""
         if self.methods is not None:
             return request.method in self.methods
-        return own or request.method in ("GET", "HEAD")
+        return own or request.method in FETCHES
 
     def start(self, host: Host) -> None:
         """Begin any background work. This may be called again and again."""

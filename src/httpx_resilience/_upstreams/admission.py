@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from .._errors import BulkheadFull, CircuitOpen, RateLimited, Rejected
+from .._errors import BulkheadFull, CircuitOpen, RateLimited, Rejected, transport_closed
 from .._events import Reason, Refused
 from .._guards.line import Verdict
 from .._scopes import Priority
@@ -11,6 +11,7 @@ from .call import Call
 
 # A call that already holds a slot gets the next token.
 _FRONT = Priority.CRITICAL + 1
+_QUEUEING = "waiting in the queue"
 
 
 def admit_now(call: Call, now: float) -> object | None:
@@ -31,78 +32,86 @@ def admit_now(call: Call, now: float) -> object | None:
     return None
 
 
-async def admit(call: Call, queue: bool) -> object:
+class Admission:
     """Like `admit_now`, but waits if `queue` allows it, and raises on a refusal."""
-    try:
-        return await _Admission(call, queue).run()
-    except Exception:
-        # Or a caller that loops on refusals would keep every other task from running.
-        await asyncio.sleep(0)
-        raise
 
-
-class _Admission:
-    __slots__ = ("_call", "_partition", "_time", "_began", "_max_wait")
+    __slots__ = ("_call", "_partition", "_loop", "_max_wait", "_gives_up")
 
     def __init__(self, call: Call, queue: bool) -> None:
         self._call = call
         self._partition = call.partition
-        self._time = call.alarms.loop.time
-        self._began = self._time()
+        self._loop = call.alarms.loop
         max_wait = call.partition.slots.settings.max_wait if queue else 0
         if max_wait is None:
             max_wait = call.timeouts.get("pool")
         self._max_wait = math.inf if max_wait is None else max_wait
+        self._gives_up = self._loop.time() + self._max_wait
 
     async def run(self) -> object:
-        partition, priority = self._partition, self._call.priority
-        if partition.peers is not None:
-            await partition.peers.ask_to_probe(partition, self._call.deadline())
-        self._check_deadline("starting")
-        ticket = self._ticket()
-        holds_slot = False
+        call, partition = self._call, self._partition
+        circuit, slots = partition.circuit, partition.slots
+        ticket, holds_slot = None, False
         partition.visitors += 1
         try:
-            await self._token(priority)
-            holds_slot = partition.slots.take(priority)
+            if partition.peers is not None:
+                await partition.peers.ask_to_probe(partition, call.deadline())
+            now = self._loop.time()
+            if now >= call.deadline():
+                raise self._too_late("starting")
+            if (ticket := circuit.admit(now)) is None:
+                raise self._circuit_open()
+            if partition.bucket is not None:
+                await self._token(call.priority)
+
+            holds_slot = slots.take(call.priority)
             if not holds_slot:
                 # Tokens held through the wait would all be spent as the queue drains.
                 self._return_token()
-                await self._slot(priority)
-                holds_slot = True
-                await self._token(_FRONT)
-            try:
-                self._check_deadline("waiting in the queue")
-                return ticket if partition.circuit.honours(ticket) else self._ticket()
-            except Exception:
-                self._return_token()
-                raise
-        except BaseException:
-            partition.circuit.hand_back(ticket)
+                while not holds_slot:
+                    deadline, verdict = call.deadline(), Verdict.TIMED_OUT
+                    if self._max_wait:
+                        until = min(deadline, self._gives_up)
+                        verdict = await slots.wait(call.priority, deadline, until)
+                    holds_slot = verdict is Verdict.ADMITTED
+                    if not (holds_slot or self._was_reprieved(verdict, deadline)):
+                        raise self._no_slot(verdict, deadline)
+                if partition.bucket is not None:
+                    await self._token(_FRONT)
+            return self._renew(ticket)
+        except BaseException as error:
+            circuit.hand_back(ticket)
             if holds_slot:
-                partition.slots.release()
+                slots.release()
+            if isinstance(error, Exception):
+                # Or a caller that loops on refusals would starve every other task.
+                await asyncio.sleep(0)
             raise
         finally:
             partition.visitors -= 1
 
-    def _ticket(self) -> object:
-        ticket = self._partition.circuit.admit(self._time())
-        if ticket is None:
-            raise self._circuit_open()
-        return ticket
+    def _renew(self, ticket: object) -> object:
+        """During a wait the deadline may have passed, or the circuit changed."""
+        circuit, now = self._partition.circuit, self._loop.time()
+        late = now >= self._call.deadline()
+        if not late and (circuit.honours(ticket) or (ticket := circuit.admit(now))):
+            return ticket
+        self._return_token()
+        raise self._too_late(_QUEUEING) if late else self._circuit_open()
 
     async def _token(self, rank: int) -> None:
-        bucket, now = self._partition.bucket, self._time()
-        if bucket is None or bucket.take(now):
+        bucket, now = self._partition.bucket, self._loop.time()
+        assert bucket is not None
+        if bucket.take(now):
             return
-        until = min(self._call.deadline(), self._began + self._max_wait)
+        until = min(self._call.deadline(), self._gives_up)
         delay = bucket.delay(rank, now)
         if not delay or now + delay < until:
             verdict = await bucket.wait(rank, until if delay else math.inf)
             if verdict is Verdict.ADMITTED:
                 return
-            self._check_dismissal(verdict)
-            delay = bucket.delay(rank, self._time())
+            if verdict is Verdict.DISMISSED:
+                raise self._dismissed()
+            delay = bucket.delay(rank, self._loop.time())
         text = f"is over its rate limit of {bucket.settings.rate:g} a second"
         raise self._refusal(RateLimited, "rate_limited", text, delay)
 
@@ -110,40 +119,30 @@ class _Admission:
         if self._partition.bucket is not None:
             self._partition.bucket.give_back()
 
-    async def _slot(self, priority: int) -> None:
-        slots, give_up = self._partition.slots, self._began + self._max_wait
-        verdict = Verdict.TIMED_OUT
-        while self._max_wait:
-            deadline = self._call.deadline()
-            verdict = await slots.wait(priority, deadline, min(deadline, give_up))
-            if verdict is Verdict.ADMITTED:
-                return
-            self._check_dismissal(verdict)
-            if verdict is not Verdict.TIMED_OUT or give_up < deadline:
-                break
-            if self._call.deadline() <= deadline:  # Or its block has exited, so go on.
-                raise self._too_late("waiting in the queue")
+    def _was_reprieved(self, verdict: Verdict, deadline: float) -> bool:
+        """Whether a wait ended at the deadline of a block that has since exited."""
+        timed_out = verdict is Verdict.TIMED_OUT and deadline <= self._gives_up
+        return timed_out and self._call.deadline() > deadline
+
+    def _no_slot(self, verdict: Verdict, deadline: float) -> Exception:
+        slots = self._partition.slots
+        if verdict is Verdict.DISMISSED:
+            return self._dismissed()
         if verdict is Verdict.TIMED_OUT:
+            if deadline <= self._gives_up:
+                return self._too_late(_QUEUEING)
             text = f"had no free slot within {self._max_wait:g} s"
         elif verdict is Verdict.DISPLACED:
-            text = (
-                "has a full queue, and a call of higher priority took this one's place"
-            )
+            text = "has a full queue, and a call of higher priority took this place"
         else:
             text = f"has no free slot and a full queue of {slots.settings.queue}"
         text += f" ({slots.in_flight} in flight)"
-        raise self._refusal(BulkheadFull, "bulkhead_full", text, None)
+        return self._refusal(BulkheadFull, "bulkhead_full", text, None)
 
-    def _check_deadline(self, phase: str) -> None:
-        if self._time() >= self._call.deadline():
-            raise self._too_late(phase)
-
-    def _check_dismissal(self, verdict: Verdict) -> None:
-        if verdict is Verdict.DISMISSED:
-            if self._partition.pool.dock.closed:
-                name = self._partition.name
-                raise Rejected("The transport has been closed", upstream=name)
-            raise self._circuit_open()
+    def _dismissed(self) -> Rejected:
+        if self._partition.pool.dock.closed:
+            return transport_closed(self._partition.name)
+        return self._circuit_open()
 
     def _too_late(self, phase: str) -> Exception:
         self._count("deadline")
@@ -157,7 +156,7 @@ class _Admission:
         if self._partition.last_failure:
             text += f" (last failure: {self._partition.last_failure})"
         # While a probe is out, its verdict is the next news.
-        wait = circuit.cooldown_left(self._time()) or self._partition.fair_time()
+        wait = circuit.cooldown_left(self._loop.time()) or self._partition.fair_time()
         return self._refusal(CircuitOpen, "circuit_open", text, wait)
 
     def _refusal(

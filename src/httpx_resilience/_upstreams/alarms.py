@@ -23,9 +23,12 @@ class Sleeper(Protocol):
 
 
 class Alarms:
-    __slots__ = ("loop", "young", "sweeping")
+    __slots__ = ("loop", "young", "sweeping", "_runtime")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, runtime: object) -> None:
+        # Every call holds this. A runtime that is collected closes its connections, and
+        # must not do so under a response that has outlived its client.
+        self._runtime = runtime
         self.loop = loop
         self.young: dict[Sleeper, None] = {}
         self.sweeping = False

@@ -5,12 +5,13 @@ import math
 
 import httpx
 
-from .._engines.interface import CALLER, RECEIVING, Phase, Source
-from .._errors import Rejected
+from .._engines.interface import CALLER, RECEIVING, SENDING, Phase, Source
+from .._errors import transport_closed
 from .._events import AttemptFinished, Outcome
-from .._messages import UNWELL, Received, copy_request, header
+from .._guards.latency import LEAST_LATENCY
+from .._messages import READS, UNWELL, Received, copy_request, header
 from . import outcomes
-from .admission import admit, admit_now
+from .admission import Admission, admit_now
 from .alarms import BLOCKED
 from .body import Body, Shape
 from .call import Call
@@ -18,7 +19,8 @@ from .stopwatch import TICK, Limit, Stopwatch
 
 _READ_AHEAD = 2**20
 _BUILT_IN_BODY = 64 * 1024
-_LEAST_LATENCY = 0.001
+# An idle connection that closed as it was reused shows it within a round trip.
+_STALE_RACE = 0.3
 
 
 async def attempt(call: Call, queue: bool = True) -> httpx.Response:
@@ -26,10 +28,10 @@ async def attempt(call: Call, queue: bool = True) -> httpx.Response:
     loop = call.alarms.loop
     now = loop.time()
     if call.attempts and call.partition.pool.dock.closed:
-        raise Rejected("The transport has been closed", upstream=call.partition.name)
+        raise transport_closed(call.partition.name)
     ticket = admit_now(call, now)
     if ticket is None:
-        ticket = await admit(call, queue)
+        ticket = await Admission(call, queue).run()
         now = loop.time()
     this = Attempt(call, now, ticket)
     try:
@@ -87,7 +89,9 @@ class Attempt(Stopwatch):
 
     def may_resend(self) -> bool:
         resent, self._resent = self._resent, True
-        return not resent and self.call.may_resend()
+        # A later loss suggests that the upstream took the write, and then went down.
+        suspect = self.call.request.method not in READS and self._waited() > _STALE_RACE
+        return not (resent or suspect) and self.call.may_resend()
 
     def announce_deadline(self, request: httpx.Request) -> httpx.Request:
         name = self.call.plan.deadline_header
@@ -105,7 +109,7 @@ class Attempt(Stopwatch):
 
     def take_head(self, response: httpx.Response) -> None:
         self._status = response.status_code
-        self._latency = max(_LEAST_LATENCY, self.loop.time() - self.started - self.lost)
+        self._latency = max(LEAST_LATENCY, self.loop.time() - self.started - self.lost)
 
     def judge(self, response: httpx.Response) -> None:
         outcome = outcomes.of_response(self.call, response)
@@ -202,9 +206,9 @@ class Attempt(Stopwatch):
         elif self.phase is CALLER or self.pool.dock.closed:
             self._record("neutral", type(error).__name__)
         elif isinstance(error, asyncio.CancelledError):
-            outcome = outcomes.of_cut(self.call, self._waited())
-            if self.call.race_won or self._answered():
-                outcome = "neutral"
+            outcome: Outcome = (
+                "neutral" if self.call.race_won else self._blame_for_cut()
+            )
             self._record(outcome, "CancelledError")
         else:
             outcome = outcomes.of_error(self.call, error, self._waited())
@@ -230,11 +234,8 @@ class Attempt(Stopwatch):
         self.cut = (limit, self.phase)
         # The loop was blocked, so nobody was listening to the upstream.
         late = self.loop.time() - limit.at > max(BLOCKED, limit.budget / 2)
-        outcome = outcomes.of_cut(self.call, self._waited())
-        if self.phase is CALLER or self._answered() or late:
-            outcome = "neutral"
         kind = "DeadlineExceeded" if limit.name else self.phase.error.__name__
-        self._record(outcome, kind)
+        self._record("neutral" if late else self._blame_for_cut(), kind)
         if self._task is None:
             self.close()
         else:
@@ -242,8 +243,8 @@ class Attempt(Stopwatch):
 
     async def _read_ahead(self, source: Source, chunks: list[bytes]) -> bool:
         size = 0
-        self.enter(RECEIVING)
         while size <= _READ_AHEAD:
+            self.enter(RECEIVING)
             chunk = await source.read()
             self._check_cut()
             if not chunk:
@@ -259,10 +260,14 @@ class Attempt(Stopwatch):
     def _announced_time(self, now: float) -> float:
         return min(self.ends(), self.call.enclosing) - now
 
-    def _answered(self) -> bool:
-        """Whether the upstream has ended the present wait, though too late."""
-        waiter = self.waiter
-        return waiter is not None and waiter.done() and not waiter.cancelled()
+    def _blame_for_cut(self) -> Outcome:
+        phase, waiter = self.phase, self.waiter
+        answered = waiter is not None and waiter.done() and not waiter.cancelled()
+        if phase is CALLER or answered:
+            return "neutral"
+        in_a_body = phase is SENDING or phase is RECEIVING
+        silence = self.loop.time() - self.since if in_a_body else math.inf
+        return outcomes.of_cut(self.call, self._waited(), silence)
 
     def _waited(self) -> float:
         return self.loop.time() - self.started - self.lost
@@ -272,30 +277,16 @@ class Attempt(Stopwatch):
         if ticket is None:
             return
         self._ticket = None
-        partition, now = self.call.partition, self.loop.time()
-        circuit, slots = partition.circuit, partition.slots
+        partition = self.call.partition
         latency = self._waited() if self._status is None else self._latency
-        if slots.in_flight > 1:
-            circuit.overlapped_at = now
         if partition.listeners:
             event = AttemptFinished(
                 partition.name, outcome, latency, self._status, error
             )
             partition.emit(event)
-        if outcome == "success":
-            partition.successes += 1
-            partition.latency.add(latency)
-            circuit.succeed(ticket, now)
-        elif outcome == "failure":
-            partition.failures += 1
+        if outcome == "failure":
             partition.last_failure = error or self._describe_failure()
-            circuit.fail(ticket, self.started, now)
-        else:
-            partition.neutrals += 1
-            circuit.hand_back(ticket)
-            return
-        if slots.adaptive is not None:
-            partition.adapt(latency, outcome == "failure", now)
+        partition.record(ticket, outcome, latency, self.started, self.loop.time())
 
     def _describe_failure(self) -> str:
         slow_call = self.call.plan.slow_call

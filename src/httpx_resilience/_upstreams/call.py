@@ -12,6 +12,7 @@ from .._messages import READS, header, replayable
 from .._scopes import current_scope
 from .._settings.policy import PARTITION_FIELDS, Plan, Policy
 from .alarms import Alarms
+from .hop import HOP, SCREEN, Hop
 from .registry import Registry
 
 _INF = math.inf
@@ -19,18 +20,6 @@ _IDEMPOTENT = READS | {"PUT", "DELETE", "TRACE"}
 _HTTPX_TIMEOUT = 5.0
 _HTTPX_TIMEOUTS = httpx.Timeout(_HTTPX_TIMEOUT).as_dict()
 _NO_TIMEOUTS: Timeouts = {}
-_HOP = "resilience.hop"
-
-
-class _Hop:
-    """What a redirect hands to the request that follows it, through `extensions`."""
-
-    def __init__(self, call: "Call") -> None:
-        self.owner = weakref.ref(call.request)
-        self.heir: weakref.ref[httpx.Request] | None = None
-        self.expires = call.expires + call.slack
-        self.budget = call.budget
-        self.spent = False
 
 
 class Call:
@@ -83,7 +72,7 @@ class Call:
 
         extensions = request.extensions
         self.timeouts: Timeouts = extensions.get("timeout") or _NO_TIMEOUTS
-        if "resilience" in extensions or _HOP in extensions:
+        if len(extensions) > ("timeout" in extensions):
             plan = self._read_extensions(plan)
         self.plan = plan
 
@@ -124,23 +113,51 @@ class Call:
             or bool(header(request.headers, b"idempotency-key"))
         )
 
-    def pass_on(self) -> None:
-        """Let the request that follows this call's redirect inherit its deadline."""
-        if self.expires < _INF or self.own_fallback:
-            # A copy, as the dict may be the user's own.
-            self.request.extensions = {**self.request.extensions, _HOP: _Hop(self)}
+    def pass_on(self, redirect: httpx.Response) -> None:
+        """Let the request that follows a redirect go on with this call."""
+        request, before = self.request, self._hop()
+        write = request.method not in READS and redirect.status_code != 303
+        hop = Hop(
+            weakref.ref(request),
+            self.expires + self.slack,
+            self.budget,
+            self.timeouts,
+            write or bool(before and before.write_in_doubt),
+            before.screen
+            if before and before.screen
+            else redirect.extensions.get(SCREEN),
+        )
+        # A copy, as the dict may be the user's own.
+        request.extensions = {**request.extensions, HOP: hop}
+
+    def _hop(self) -> Hop | None:
+        """The redirect that led to this request, if one did."""
+        hop: Hop | None = self.request.extensions.get(HOP)
+        return hop if hop is not None and hop.led_to(self.request) else None
 
     def _read_extensions(self, plan: Plan) -> Plan:
         request = self.request
-        hop: _Hop | None = request.extensions.get(_HOP)
-        if hop is not None and not hop.spent:
-            hop.spent = True
-            if hop.owner() is not request:
-                hop.heir = weakref.ref(request)
-                self.expires, self.budget = hop.expires, hop.budget
+        hop: Hop | None = request.extensions.get(HOP)
+        if hop is not None and hop.pass_to(request):
+            self.expires, self.budget = hop.expires, hop.budget
+            if self.timeouts == _HTTPX_TIMEOUTS:
+                self.timeouts = hop.timeouts
+        hop = self._hop()
+        plan = self._own_policy(plan, redirected=hop is not None)
+        if hop is not None:
+            if hop.screen is not None:
+                self.prepared = hop.screen(request)
+            if hop.write_in_doubt and request.method in READS:
+                return plan.under({"fallback": None})  # It would make it look done.
+        return plan
 
+    def _own_policy(self, plan: Plan, *, redirected: bool) -> Plan:
+        request = self.request
         policy = request.extensions.get("resilience")
         if policy is None:
+            for key, value in request.extensions.items():
+                if isinstance(value, Policy):
+                    raise ValueError(f'A Policy goes under "resilience", not {key!r}')
             return plan
         if not isinstance(policy, Policy):
             raise TypeError(
@@ -155,7 +172,7 @@ class Call:
             )
         if "fallback" in fields:
             # It was written for the first URL. Switching fallbacks off does carry over.
-            if fields["fallback"] and hop and hop.heir and hop.heir() is request:
+            if fields["fallback"] and redirected:
                 fields = {k: v for k, v in fields.items() if k != "fallback"}
             else:
                 self.own_fallback = True

@@ -35,10 +35,13 @@ def of_response(call: Call, response: httpx.Response) -> Outcome:
     return "failure" if failed else "neutral" if status == 429 else "success"
 
 
-def of_cut(call: Call, waited: float) -> Outcome:
-    """One impatient caller must not open the circuit, and a hung upstream must."""
-    fair = call.partition.fair_time(call.host_plan)
-    return "failure" if waited + TICK >= fair else "neutral"
+def of_cut(call: Call, waited: float, silence: float = math.inf) -> Outcome:
+    """One impatient caller must not open the circuit, and a hung upstream must.
+
+    Latency says nothing of how long a body may take, only of its pauses (`silence`).
+    """
+    hung = min(waited, silence) + TICK >= call.partition.latency.ample()
+    return "failure" if hung or waited + TICK >= call.host_plan.fair_time else "neutral"
 
 
 def of_error(call: Call, error: BaseException, waited: float) -> Outcome:

@@ -10,6 +10,7 @@ from .._events import (
     Event,
     LimitChanged,
     Listener,
+    Outcome,
     Snapshot,
     StateChanged,
     emit,
@@ -68,18 +69,38 @@ class Partition:
         if self.peers is not None:
             self.peers.join(self)
 
-    def fair_time(self, plan: Plan | None = None) -> float:
+    def fair_time(self) -> float:
         """How long an attempt must have had for a cut to count as a failure."""
-        plan, fair = plan or self.plan, self.latency.ample()
-        if plan.deadline is not None:
-            fair = min(fair, plan.deadline / 2)
-        return min(fair, plan.attempt_timeout or fair)
+        return min(self.latency.ample(), self.plan.fair_time)
 
-    def adapt(self, latency: float, failed: bool, now: float) -> None:
-        old = self.slots.limit
-        self.slots.adapt(latency, failed, now)
-        if self.slots.limit != old:
-            self.emit(LimitChanged(self.name, old, self.slots.limit))
+    def record(
+        self,
+        ticket: object,
+        outcome: Outcome,
+        latency: float,
+        started: float,
+        now: float,
+    ) -> None:
+        """Tell the guards of an attempt's outcome, while it still holds its slot."""
+        circuit, slots = self.circuit, self.slots
+        if slots.in_flight > 1:
+            circuit.overlapped_at = now
+        if outcome == "success":
+            self.successes += 1
+            self.latency.add(latency)
+            circuit.succeed(ticket, now)
+        elif outcome == "failure":
+            self.failures += 1
+            circuit.fail(ticket, started, now)
+        else:
+            self.neutrals += 1
+            circuit.hand_back(ticket)
+            return
+        if slots.adaptive is not None:
+            old = slots.limit
+            slots.adapt(latency, outcome == "failure", now)
+            if slots.limit != old:
+                self.emit(LimitChanged(self.name, old, slots.limit))
 
     def emit(self, event: Event) -> None:
         emit(self.listeners, event)

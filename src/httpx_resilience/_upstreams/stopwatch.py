@@ -39,6 +39,7 @@ class Stopwatch:
         "_expires",
         "_bounded",
         "_sent_at",
+        "_lost_uploading",
         "_upload_began",
         "_young",
         "_timer",
@@ -53,7 +54,7 @@ class Stopwatch:
         self.timeouts = self._kept = call.timeouts
         self.started = self.since = now
         self.phase = CONNECTING
-        self.lost = 0.0  # Time spent waiting for the caller.
+        self.lost = self._lost_uploading = 0.0  # Time spent waiting for the caller.
         self.waiter: asyncio.Future[None] | None = None
         self._bounded = True  # Whether the deadline and the attempt's timeout apply.
         self._sent_at = self._upload_began = self._armed = _INF
@@ -120,6 +121,7 @@ class Stopwatch:
         if self.phase is CALLER:
             self.enter(AWAITING)
         self._sent_at = now = self.loop.time()
+        self._lost_uploading = self.lost
         if self._upload_began < _INF:
             self.call.slack += now - self._upload_began
             self._expires += now - self._upload_began
@@ -180,8 +182,12 @@ class Stopwatch:
         if call.plan.built_in_deadline:
             read = self.timeouts.get("read", 0)
             budget = _INF if read is None else max(read, BUILT_IN_DEADLINE)
-            if self._sent_at + budget < limit.at - TICK:
-                limit = Limit(self._sent_at + budget, "built-in deadline", budget)
+            at = self._sent_at + budget
+            if self._kept is _UNKEPT:  # Then a body arrives only while it is read.
+                at += self.lost - self._lost_uploading
+                at += self.loop.time() - self.since if self.phase is CALLER else 0
+            if at < limit.at - TICK:
+                limit = Limit(at, "built-in deadline", budget)
         if self._bounded and self._upload_began == _INF:
             if self._expires < limit.at + TICK:
                 budget = call.plan.attempt_timeout or self._expires - self.started

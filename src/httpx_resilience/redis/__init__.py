@@ -1,11 +1,9 @@
 """Share circuits, rate limits and fallback data among workers, through Redis."""
 
-try:
+from .._extras import needs
+
+with needs("redis"):
     import redis.asyncio  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "httpx_resilience.redis needs redis-py: pip install 'httpx-resilience[redis]'"
-    ) from error
 
 from .fleet import Fleet
 from .last_good import LastGoodStore

@@ -61,7 +61,7 @@ end
 class LastGoodStore(Place):
     """Shares the answers of a `LastGood` among a fleet's workers.
 
-    Args:
+    Attributes:
         fleet: The Redis server and the prefix.
         name: Stores of different names hold different answers.
     """

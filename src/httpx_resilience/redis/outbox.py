@@ -10,9 +10,10 @@ from typing import Any
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
+from .._errors import Unconfirmed
 from .._fallbacks.outbox.letter import Letter
 from .._fallbacks.outbox.store import Deposit, Outage, OutboxError, Store, Verdict
-from .._settings.provider import Host, Unconfirmed
+from .._settings.provider import Host
 from ._link import Link, Operation, Unavailable
 from ._place import Place
 
@@ -27,7 +28,7 @@ class OutboxStore(Place):
     A 202 is as durable as the server: set `appendonly yes`, `appendfsync always` and
     `maxmemory-policy noeviction`.
 
-    Args:
+    Attributes:
         fleet: The Redis server and the prefix.
         name: Stores of different names hold different letters.
     """

@@ -77,15 +77,19 @@ class Drill:
         loop = asyncio._get_running_loop()
         self._began = None if loop is None else loop.time()
         self._wrap = lambda engine: _DrilledEngine(engine, self)
-        self._transport._set_drills((*self._transport._drills, self._wrap))
+        self._transport._keeper.set_drills(
+            (*self._transport._keeper.drills, self._wrap)
+        )
         logger.warning("A drill has begun: %r", self)
 
     def stop(self) -> None:
         """Strike no more calls. Those that were struck run their course."""
         wrap, self._wrap = self._wrap, None
         if wrap is not None:
-            others = (drill for drill in self._transport._drills if drill is not wrap)
-            self._transport._set_drills(tuple(others))
+            others = (
+                drill for drill in self._transport._keeper.drills if drill is not wrap
+            )
+            self._transport._keeper.set_drills(tuple(others))
             logger.warning("A drill has ended: %r", self)
 
     def __enter__(self) -> Self:

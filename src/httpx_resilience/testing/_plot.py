@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._virtual import require
+from .._extras import needs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +21,9 @@ _LINES = ({"color": "#0072b2"}, {"color": "#cc79a7", "linestyle": "--"})
 
 def draw(report: "Report", title: str) -> "Figure":
     # Not pyplot, which would pick a backend and keep the figure for ever.
-    figure = require("matplotlib.figure", "plot").Figure((8, 5), layout="constrained")
+    with needs("plot"):
+        from matplotlib.figure import Figure
+    figure = Figure((8, 5), layout="constrained")
     spans, calls, latency, load = figure.subplots(
         4, sharex=True, height_ratios=[0.7, 3, 2, 2]
     )

@@ -50,7 +50,7 @@ async def drive(
     loop, log = asyncio.get_running_loop(), Log(duration)
     began, arrivals = loop.time(), random.Random(f"arrivals {seed}")
     extensions = {"timeout": timeout.as_dict()}
-    registry = transport._runtime.registry
+    registry = transport._keeper.runtime.registry
     place = registry.place(url)
     partition = registry.partition(place, (), place.root.plan.partition, began)
 
@@ -74,7 +74,7 @@ async def drive(
             log.calls.append(Called(at - began, loop.time() - at, result, *load))
 
     transport.add_listener(listen)
-    transport._set_drills((lambda engine: _Counted(engine, count),))
+    transport._keeper.set_drills((lambda engine: _Counted(engine, count),))
     try:
         async with asyncio.timeout(duration + _AFTERMATH), asyncio.TaskGroup() as calls:
             at = 0.0

@@ -2,30 +2,22 @@
 
 import asyncio
 import contextlib
-import importlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
+from .._extras import needs
 from .._timers import jitter
-
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"This needs {module}: install httpx-resilience[{extra}]"
-        ) from error
 
 
 def make_virtual(loop: asyncio.AbstractEventLoop, **options: Any) -> None:
     """From now on, the loop jumps to its next timer whenever it would wait."""
-    looptime = require("looptime", "testing")
+    with needs("testing"):
+        import looptime
     if not isinstance(loop, asyncio.BaseEventLoop):
         raise TypeError(f"Virtual time needs asyncio's own event loop, not {loop!r}")
     # looptime counts whole microseconds, and would spin on a timer between two.
-    looptime.patch_event_loop(loop, **options)._clock_resolution = 1e-6
+    virtual: Any = looptime.patch_event_loop(loop, **options)
+    virtual._clock_resolution = 1e-6
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import httpx
 
-from ..interface import SENDING, Source, Unanswered, Watch
+from ..interface import SENDING, SMALL_BODY, Source, Unanswered, Watch
 from ..pool import Connection
 from .channel import Channel
 from .chunks import Malformed
@@ -10,9 +10,6 @@ from .inbox import HIGH_WATER, Inbox
 from .reader import Reader
 from .trace import Step, TracedSource, report_closed
 from .writer import CHUNKED, HeadEncoder, Headers, upload
-
-# Up to this size a body goes out with its head, in one write.
-_SMALL_BODY = 64 * 1024
 
 
 class Http1:
@@ -40,7 +37,7 @@ class Http1:
             body = request.stream
             if (
                 type(body) is httpx.ByteStream
-                and len(body._stream) == length <= _SMALL_BODY
+                and len(body._stream) == length <= SMALL_BODY
                 and "trace" not in request.extensions
             ):
                 self._start(head + body._stream, watch)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..._settings.provider import Unconfirmed
+from ..._errors import Unconfirmed
 from .store import OutboxError
 
 APPLICATION_ID = 0x48524F42  # "HROB"

@@ -4,8 +4,8 @@ import asyncio
 import contextvars
 from collections import deque
 
+from ..._errors import Unconfirmed
 from ..._scopes import time_left
-from ..._settings.provider import Unconfirmed
 from ..._timers import call_at
 from .store import Deposit, OutboxError, Store
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import httpx
 
 from ... import _checks
+from ..._errors import Unconfirmed
 from ..._messages import Received, copy_request, header, raw_body, replayable
 from ..._resend.retry import retry_after
 from ..._settings.protections import Backoff
-from ..._settings.provider import Answer, Host, Need, Provider, Unconfirmed
+from ..._settings.provider import Answer, Host, Need, Provider
 from ..credentials import strip_credentials
 from .courier import Restore, delay
 from .letter import Letter
