@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-_RSS_GROWTH = 32 * 2**20  # Holes that freed buffers leave in the heap take half of it.
+# Holes that freed buffers leave in the heap can take over half of this.
+_RSS_GROWTH = 32 * 2**20
 _BLOCK_GROWTH = 10_000  # Idle connections come and go, with about 60 blocks each.
 
 
