@@ -131,7 +131,7 @@ class LoadShedder:
         deadline = block.expires - min(_WAY_BACK, block.budget / 10)
         until = min(deadline, loop.time() + self._max_wait)
         with Lookout(scope, receive) as lookout:
-            verdict = await lookout.during(slots.wait(rank, deadline, until))
+            verdict = await lookout.during(slots.line.wait(rank, deadline, until))
             if verdict is Verdict.ADMITTED:
                 now = loop.time()
                 if now < block.expires:

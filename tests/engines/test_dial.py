@@ -161,6 +161,22 @@ async def test_running_out_of_descriptors_is_not_the_upstreams_failure(monkeypat
         assert (record(client).failures, record(client).neutrals) == (0, 1)
 
 
+async def test_a_lookup_that_lacks_descriptors_is_not_its_failure_either(monkeypatch):
+    def no_name(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    def exhausted(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_name)
+    async with protected() as client:
+        assert await result_of(client.get("/")) is httpx.ConnectError
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "socket", exhausted)
+            assert await result_of(client.get("/")) is httpx.ConnectError
+        assert (record(client).failures, record(client).neutrals) == (1, 1)
+
+
 @both_loops
 async def test_a_unix_socket_serves_any_host(engine, tmp_path_factory):
     path = tmp_path_factory.mktemp("uds") / "s"

@@ -23,7 +23,7 @@ _GRACE = 0.25
 _DEGRADED = "resilience.degraded"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Degraded:
     """Why a response came from a provider.
 
@@ -57,15 +57,18 @@ class ChainHost(Host, Protocol):
 
 async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
     request, own = call.request, call.own_fallback
-    providers = [p for p in call.plan.fallback if p.accepts(request, own)]
-    if not providers:
-        return await send(call)
-    for provider in providers:
+    providers = []
+    for provider in call.plan.fallback:
+        if not provider.accepts(request, own):
+            continue
+        providers.append(provider)
         if own:
             host.adopt(provider)
         call.prepared = provider.prepare(call.prepared)
         if provider.needs_time and request.method in FETCHES:
             call.saves_time = True
+    if not providers:
+        return await send(call)
 
     try:
         response = await send(call)
@@ -195,8 +198,8 @@ class _Chain:
     def _mark(
         self, answer: Answer, provider: Provider, cause: Exception
     ) -> httpx.Response:
-        for link in causes(cause):
-            link.__traceback__ = None  # Or the response would keep our frames alive.
+        for link in causes(cause) if cause.__cause__ else (cause,):
+            link.__traceback__ = None  # Or the response would keep frames alive.
         response, partition = answer.response, self._call.partition
         mark = Degraded(provider, cause, answer.age)
         response.extensions = {**response.extensions, _DEGRADED: mark}

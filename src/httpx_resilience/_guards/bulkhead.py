@@ -8,7 +8,7 @@ from collections.abc import Callable
 from .._scopes import Priority
 from .._settings.protections import Bulkhead
 from .adaptive import AdaptiveLimit
-from .line import Line, Verdict
+from .line import Line
 
 _CRITICAL = Priority.CRITICAL
 _UNBOUNDED = Bulkhead(limit=sys.maxsize, queue=sys.maxsize)
@@ -37,7 +37,7 @@ class Slots:
         """`fair_time` tells how long a call needs to have a fair chance."""
         self.settings = _UNBOUNDED
         self.in_flight = 0
-        self.line = Line()
+        self.line = Line(self._serve, self.release)
         self.adaptive: AdaptiveLimit | None = None
         self._cap: SharedCap | None = None
         self._fair_time = fair_time
@@ -97,17 +97,9 @@ class Slots:
         return True
 
     def make_way(self, priority: int) -> bool:
-        """Whether the queue has a place, if need be that of a lower waiter."""
+        """Whether a call may wait in `line`, if need be in a lower waiter's place."""
         line = self.line
         return line.size < self.settings.queue or line.displace_below(priority)
-
-    async def wait(self, priority: int, deadline: float, until: float) -> Verdict:
-        """Queue for a slot, after `take` has failed, until the time `until`."""
-        if not self.make_way(priority):
-            return Verdict.FULL
-        return await self.line.wait(
-            priority, deadline, until, self._serve, self.release
-        )
 
     def release(self) -> None:
         self.in_flight -= 1

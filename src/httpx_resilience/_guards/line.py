@@ -23,9 +23,14 @@ _Waiters = OrderedDict[asyncio.Future[Verdict], float]
 class Line:
     """Waiters by rank, each with its deadline. No rank is kept while it is empty."""
 
-    __slots__ = ("size", "_ranks")
+    __slots__ = ("size", "_ranks", "_joined", "_give_back")
 
-    def __init__(self) -> None:
+    def __init__(
+        self, joined: Callable[[], None], give_back: Callable[[], None]
+    ) -> None:
+        """`give_back` undoes a grant that a cancellation beat."""
+        self._joined = joined
+        self._give_back = give_back
         self.size = 0
         self._ranks: dict[int, _Waiters] = {}
 
@@ -35,15 +40,8 @@ class Line:
     def ahead_of(self, rank: int) -> int:
         return sum(len(waiters) for r, waiters in self._ranks.items() if r >= rank)
 
-    async def wait(
-        self,
-        rank: int,
-        deadline: float,
-        until: float,
-        joined: Callable[[], None],
-        give_back: Callable[[], None],
-    ) -> Verdict:
-        """Wait for a verdict. `give_back` undoes a grant that a cancellation beat."""
+    async def wait(self, rank: int, deadline: float, until: float) -> Verdict:
+        """Wait for a verdict, until the time `until`."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[Verdict] = loop.create_future()
         if rank not in self._ranks:
@@ -53,14 +51,14 @@ class Line:
         timer = None
         if until < math.inf:
             timer = call_at(loop, until, self._tell, rank, waiter, Verdict.TIMED_OUT)
-        joined()
+        self._joined()
         try:
             return await waiter
         except asyncio.CancelledError:
             if waiter.cancelled():
                 self._tell(rank, waiter, Verdict.DISMISSED)
             elif waiter.result() is Verdict.ADMITTED:
-                give_back()
+                self._give_back()
             raise
         finally:
             if timer is not None:

@@ -17,7 +17,7 @@ class TokenBucket:
         self.settings = settings
         self.rate: float = settings.rate
         self.burst: float = settings.burst
-        self.line = Line()
+        self.line = Line(self._serve, self.give_back)
         self._tokens = float(settings.burst)
         self._filled_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
@@ -54,7 +54,7 @@ class TokenBucket:
         return max(0.0, missing / self.rate)
 
     async def wait(self, rank: int, until: float) -> Verdict:
-        return await self.line.wait(rank, math.inf, until, self._serve, self.give_back)
+        return await self.line.wait(rank, math.inf, until)
 
     def give_back(self) -> None:
         self._tokens = min(self.burst, self._tokens + 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 import httpx
 
@@ -46,7 +46,8 @@ class Host(Protocol):
         ...
 
 
-class Need(NamedTuple):
+@dataclass(slots=True)
+class Need:
     """A call that went wrong."""
 
     request: httpx.Request
@@ -57,7 +58,8 @@ class Need(NamedTuple):
     host: Host
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
     response: httpx.Response
     age: float | None = None
 

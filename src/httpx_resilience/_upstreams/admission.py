@@ -68,10 +68,12 @@ class Admission:
                 # Tokens held through the wait would all be spent as the queue drains.
                 self._return_token()
                 while not holds_slot:
-                    deadline, verdict = call.deadline(), Verdict.TIMED_OUT
-                    if self._max_wait:
+                    deadline, verdict = call.deadline(), Verdict.FULL
+                    if not self._max_wait:
+                        verdict = Verdict.TIMED_OUT
+                    elif slots.make_way(call.priority):
                         until = min(deadline, self._gives_up)
-                        verdict = await slots.wait(call.priority, deadline, until)
+                        verdict = await slots.line.wait(call.priority, deadline, until)
                     holds_slot = verdict is Verdict.ADMITTED
                     if not (holds_slot or self._was_reprieved(verdict, deadline)):
                         raise self._no_slot(verdict, deadline)
@@ -149,14 +151,19 @@ class Admission:
         return self._call.exceeded("deadline", self._call.allowance(), phase)
 
     def _circuit_open(self) -> Rejected:
-        circuit = self._partition.circuit
-        if circuit.forced:
-            return self._refusal(CircuitOpen, "circuit_open", "is forced open", None)
+        partition = self._partition
+        wait = partition.circuit.cooldown_left(self._loop.time())
+        if not wait:
+            if partition.circuit.forced:
+                return self._refusal(
+                    CircuitOpen, "circuit_open", "is forced open", None
+                )
+            wait = (
+                partition.fair_time()
+            )  # A probe is out. Its verdict is the next news.
         text = "has an open circuit"
-        if self._partition.last_failure:
-            text += f" (last failure: {self._partition.last_failure})"
-        # While a probe is out, its verdict is the next news.
-        wait = circuit.cooldown_left(self._loop.time()) or self._partition.fair_time()
+        if partition.last_failure:
+            text = f"has an open circuit (last failure: {partition.last_failure})"
         return self._refusal(CircuitOpen, "circuit_open", text, wait)
 
     def _refusal(

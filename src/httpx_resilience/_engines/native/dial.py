@@ -158,6 +158,10 @@ def _look_up(host: str, port: int) -> list[Address]:
         records = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except UnicodeError as error:
         raise socket.gaierror(f"Not a valid host name: {error}") from None
+    except socket.gaierror:
+        # Out of descriptors, the resolver blames the name. Then this raises the truth.
+        socket.socket().close()
+        raise
     families: dict[int, list[Address]] = {}
     for family, _, _, _, target in records:
         families.setdefault(family, []).append((family, target))
