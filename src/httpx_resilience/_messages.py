@@ -1,6 +1,6 @@
 """Copying and inspecting httpx's requests and responses."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import httpx
@@ -13,18 +13,28 @@ READS = FETCHES | {"OPTIONS"}
 UNWELL = "resilience.unwell"
 
 
+_NOTHING: Iterator[bytes] = iter(())
+
+
 class Received(httpx.AsyncByteStream):
     """A raw body that is wholly in memory, in the pieces that it arrived in."""
 
     def __init__(self, chunks: Sequence[bytes]) -> None:
         self.chunks = chunks
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self.chunks:
-            yield chunk
+    # Not a generator, which the event loop would spend microseconds keeping track of.
+    def __aiter__(self) -> "Received":
+        self._rest = iter(self.chunks)
+        return self
+
+    async def __anext__(self) -> bytes:
+        for chunk in self._rest:
+            return chunk
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
         self.chunks = ()
+        self._rest = _NOTHING
 
 
 def header(headers: httpx.Headers, name: bytes) -> bytes:

@@ -208,9 +208,18 @@ def one_connection():
     )
 
 
-async def test_a_deadline_in_the_dial_leaves_httpxs_pool_its_place():
+class Wrapper(httpx.AsyncBaseTransport):
+    def __init__(self, inner):
+        self.inner = inner
+        self.handle_async_request = inner.handle_async_request
+        self.aclose = inner.aclose
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_a_deadline_in_the_dial_leaves_httpxs_pool_its_place(wrapped):
+    inner = Wrapper(Wrapper(one_connection())) if wrapped else one_connection()
     with black_hole() as port:
-        async with serve() as server, protected(transport=one_connection()) as client:
+        async with serve() as server, protected(transport=inner) as client:
             hung = client.get(f"http://127.0.0.1:{port}", extensions=own(deadline=0.05))
             waiting = client.get(server.url)
             results = await asyncio.gather(result_of(hung), result_of(waiting))

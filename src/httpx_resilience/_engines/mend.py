@@ -1,4 +1,4 @@
-"""The engine for a `transport=` that is httpx's own.
+"""The engine for a `transport=` that is, or wraps, httpx's own.
 
 httpcore keeps the place of a request that is cancelled while it connects, and at many
 other points. Deadlines cancel, so its pool would fill up and refuse every call.
@@ -15,9 +15,13 @@ _MARK = "resilience.attempt"
 
 
 def engine_for(transport: httpx.AsyncBaseTransport) -> InnerEngine:
-    pool = getattr(transport, "_pool", None)
-    if isinstance(pool, httpcore.AsyncConnectionPool):
-        return MendingEngine(transport, pool)
+    layers = [transport]
+    for layer in layers:  # It grows as wrappers show what they hold.
+        for part in getattr(layer, "__dict__", {}).values():
+            if isinstance(part, httpcore.AsyncConnectionPool):
+                return MendingEngine(transport, part)
+            if isinstance(part, httpx.AsyncBaseTransport) and part not in layers:
+                layers.append(part)
     return InnerEngine(transport, Chores())
 
 

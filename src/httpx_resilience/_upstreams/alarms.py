@@ -1,7 +1,7 @@
 """Spares quick attempts the cost of a timer.
 
 Most attempts end long before any limit. They only pass through a dict here, and one
-shared timer gives a timer of its own to each that is still running a moment later.
+shared timer gives a timer of its own to each that is still running a while later.
 """
 
 import asyncio
@@ -9,7 +9,9 @@ from typing import Protocol
 
 from .._timers import call_at
 
-SWEEP = 0.05
+_SWEEP = 0.05
+# An attempt has its timer by this age. One with an earlier limit sets it at once.
+YOUTH = 2 * _SWEEP
 # A timer that is later than this shows that the loop was blocked.
 BLOCKED = 0.1
 
@@ -35,7 +37,7 @@ class Alarms:
 
     def sweep_soon(self, now: float) -> None:
         self.sweeping = True
-        call_at(self.loop, now + SWEEP, self._sweep, now + SWEEP)
+        call_at(self.loop, now + _SWEEP, self._sweep, now + _SWEEP)
 
     def _sweep(self, due: float) -> None:
         self.sweeping = False
@@ -43,4 +45,7 @@ class Alarms:
         for sleeper in list(self.young):
             if now - due > BLOCKED:  # That time is not the upstream's to answer for.
                 sleeper.lost += now - max(due, sleeper.started)
-            sleeper.schedule()
+            if now - sleeper.started >= _SWEEP:
+                sleeper.schedule()
+        if self.young:
+            self.sweep_soon(now)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._engines.interface import AWAITING, CALLER, CONNECTING, Phase, Timeouts
 from .._settings.policy import BUILT_IN_DEADLINE
 from .._timers import call_at
-from .alarms import SWEEP
+from .alarms import YOUTH
 from .call import Call
 
 _INF = math.inf
@@ -67,7 +67,7 @@ class Stopwatch:
             self._expires = now + call.plan.attempt_timeout
         else:
             self._expires = (now + soonest) / 2 if call.saves_time else _INF
-        self._young = soonest > now + SWEEP < self._expires
+        self._young = soonest > now + YOUTH < self._expires
         if self._young:
             alarms.young[self] = None
             if not alarms.sweeping:
@@ -85,7 +85,7 @@ class Stopwatch:
         self.phase, self.since, self.waiter = phase, now, None
         timeout = self._kept.get(phase.timeout)
         if timeout is not None:
-            if timeout < SWEEP if self._young else now + timeout < self._armed:
+            if timeout < YOUTH if self._young else now + timeout < self._armed:
                 self.schedule()
 
     def wait(self, phase: Phase) -> asyncio.Future[None]:
