@@ -212,7 +212,9 @@ class ResilientTransport(httpx.AsyncBaseTransport):
         if self._inner is not None:
             await self._inner.__aenter__()
         if asyncio._get_running_loop() is not None:
-            await self._keeper.start()
+            peers = (await self._keeper.start()).registry.peers
+            if peers is not None:
+                await peers.ready()
         return self
 
     async def __aexit__(

@@ -235,3 +235,13 @@ def test_a_bad_setting_is_named(field, value):
     with pytest.raises((TypeError, ValueError), match=f"LastGood.{field}") as caught:
         LastGood(**{field: value})
     assert "hush" not in str(caught.value)
+
+
+async def test_an_answer_does_not_cross_proxy_logins(upstream):
+    upstream.get("/").mock(side_effect=[httpx.Response(s) for s in (200, 503, 503)])
+    provider, statuses = LastGood(), []
+    for user in "ann", "bob", "ann":
+        proxy = f"http://{user}:pw@proxy.test"
+        async with protected(fallback=provider, proxy=proxy) as client:
+            statuses.append((await client.get("/")).status_code)
+    assert statuses == [200, 503, 200]

@@ -179,3 +179,27 @@ async def test_an_answer_that_arrives_after_closing_is_still_the_callers(server)
     provider = LastGood(store=LastGoodStore(Fleet(server.url)))
     client = Service().client(provider, transport=httpx.MockTransport(respond))
     assert (await client.get("/")).status_code == 200
+
+
+async def test_a_withdrawal_counts_even_if_redis_never_had_the_answer(
+    worker, visit, service, monkeypatch
+):
+    monkeypatch.setattr("httpx_resilience.redis.last_good._WRITE_EVERY", 100)
+    async with worker() as slow:
+        await slow.get("/")
+        await asyncio.sleep(0.1)
+        await visit(403)
+    assert (await visit(503)).status_code == 503
+
+
+async def test_a_withdrawal_reaches_a_workers_memory_after_redis_lost_its_data(
+    worker, visit, service, server
+):
+    async with worker() as client:
+        await client.get("/")
+        await eventually(lambda: server.client.exists(ANSWERS))
+        await asyncio.sleep(0.1)
+        server.client.flushall()
+        await visit(403)
+        service.status = 503
+        assert (await client.get("/")).status_code == 503

@@ -249,7 +249,7 @@ async def forever(request):
 async def test_a_broken_auth_is_logged_and_loses_nothing(
     path, upstream, caplog, auth, error
 ):
-    await backlog(path)
+    await backlog(path, headers={"Authorization": "old"})
     async with protected(fallback=Outbox(path, auth=auth, deadline=1)):
         await asyncio.sleep(5)
     assert [(x.state, x.error) for x in await letters(path)] == [("waiting", error)]
@@ -274,7 +274,9 @@ async def test_upstreams_that_share_a_file_never_get_each_others_credentials(
 ):
     async with receiving() as second, receiving() as stranger:
         for each in receiver, second, stranger:
-            await leave(path, each, b"1")
+            async with each.client(Outbox(path, backoff=NEVER, auth=id)) as client:
+                await started(client)
+                await client.post("/", headers={"Authorization": "old"})
         receiver.status = second.status = stranger.status = 200
         hosts = {
             receiver.url: Policy(fallback=eager(path, auth=bearer("first"))),
@@ -287,31 +289,35 @@ async def test_upstreams_that_share_a_file_never_get_each_others_credentials(
             ),
         }
         async with protected(hosts=hosts):
-            await settled(path)
+            await eventually(lambda: receiver.taken and second.taken)
+            await asyncio.sleep(0.1)
     tokens = [x.taken[0].headers.get("authorization") for x in (receiver, second)]
     assert tokens == ["first", "second"]
-    assert "authorization" not in stranger.taken[0].headers
+    assert not stranger.taken
 
 
-async def test_one_users_letter_never_gets_anothers_auth(path, receiver, caplog):
+async def test_a_requests_own_outbox_cannot_have_auth(path, receiver):
     async with receiver.client(None) as client:
-        for user, status in ("ann", 202), ("bob", 503):
-            policy = own(fallback=eager(path, auth=bearer(user)))
-            response = await client.post("/", content=user, extensions=policy)
-            assert response.status_code == status
-        receiver.status = 200
-        await settled(path)
-    assert [x.headers["authorization"] for x in receiver.taken] == ["ann"]
-    assert "another auth=" in caplog.text
+        with pytest.raises(ValueError, match="default= or hosts="):
+            await client.post(
+                "/", extensions=own(fallback=eager(path, auth=bearer("a")))
+            )
 
 
-async def test_a_healthy_call_brings_back_the_auth_of_its_own_outbox(path, upstream):
-    await backlog(path, headers={"Authorization": "old"})
-    route = upstream.post("/").respond(200)
-    async with protected() as client:
-        await client.post("/", extensions=own(fallback=eager(path, auth=bearer("new"))))
+async def test_a_second_auth_for_one_upstream_and_file_is_declined(
+    path, receiver, caplog
+):
+    async with receiver.client([eager(path), eager(path, auth=bearer("a"))]) as client:
+        response = await client.post("/", headers={"Authorization": "old"})
+    assert response.status_code == 503 and "another auth=" in caplog.text
+
+
+async def test_a_letter_that_had_no_credentials_is_given_none(path, receiver):
+    await leave(path, receiver, b"anonymous")
+    receiver.status = 200
+    async with receiver.client(eager(path, auth=bearer("ours"))):
         await settled(path)
-    assert route.calls.last.request.headers["Authorization"] == "new"
+    assert "authorization" not in receiver.taken[0].headers
 
 
 async def test_what_was_accepted_under_respx_never_reaches_the_network(path, receiver):

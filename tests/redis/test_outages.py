@@ -209,3 +209,39 @@ async def test_a_bug_in_the_background_is_logged_and_sharing_goes_on(
     caplog.clear()
     first.circuit.force_open()
     await become("open", second)
+
+
+@pytest.mark.parametrize(
+    "saved, last, expected",
+    [
+        ("force_open", "reset", 200),
+        ("reset", "force_open", CircuitOpen),
+        (None, "force_open", CircuitOpen),
+    ],
+)
+async def test_an_older_snapshot_does_not_undo_an_order(
+    hire, redis_server, saved, last, expected
+):
+    worker = await hire()
+    if saved:
+        getattr(worker.circuit, saved)()
+    await in_step(worker)
+    redis_server.client.save()
+    getattr(worker.circuit, last)()
+    await in_step(worker)
+    await lose(redis_server, worker)
+    redis_server.start()
+    kind = b'"reset"' if last == "reset" else b'"forced_open"'
+    await eventually(lambda: kind in (redis_server.client.hget(CIRCUITS, NAME) or b""))
+    assert await worker.call() == expected
+    await hire(first_call=expected)
+
+
+async def test_a_job_of_one_call_obeys_the_fleet(hire, redis_server, monkeypatch):
+    monkeypatch.setattr("httpx_resilience.redis._member._LONGEST_START", 5)
+    worker = await hire()
+    worker.circuit.force_open()
+    await in_step(worker)
+    job = Worker(Fleet(redis_server.url, timeout=5))
+    async with job.client:
+        assert await job.call() is CircuitOpen

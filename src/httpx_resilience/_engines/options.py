@@ -64,10 +64,6 @@ class Options:
         self.http2 = http2
         self.uds: str | None = uds
         self.local_address = local_address or None
-        # Who we are to an upstream. A context may hold a certificate of its own.
-        certificate = cert[0] if isinstance(cert, (tuple, list)) else cert
-        context = identity_of(verify) if isinstance(verify, ssl.SSLContext) else None
-        self.identity = repr((certificate, context, uds))
         self.context = httpx.create_ssl_context(
             verify=verify, cert=cert, trust_env=trust_env
         )
@@ -82,6 +78,12 @@ class Options:
                     (URLPattern(pattern), _proxy(url) if url else None)
                 )
             self._proxies.sort(key=lambda entry: entry[0])
+
+        # Who we are to an upstream. A context may hold a certificate of its own.
+        certificate = cert[0] if isinstance(cert, (tuple, list)) else cert
+        context = identity_of(verify) if isinstance(verify, ssl.SSLContext) else None
+        ways = [(str(p.url), p.auth, p.headers.raw) for _, p in self._proxies if p]
+        self.identity = repr((certificate, context, uds, ways))
 
     def proxy_for(self, url: httpx.URL) -> httpx.Proxy | None:
         return next((proxy for key, proxy in self._proxies if key.matches(url)), None)

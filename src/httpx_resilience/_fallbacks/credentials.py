@@ -7,7 +7,7 @@ import httpx
 
 from .._messages import copy_request
 
-_SECRET = re.compile("auth|key|token|secret|passw")
+_SECRET = re.compile("auth|key|token|secret|passw|credential|jwt")
 # These say what is asked for. Without them a request would get a different answer.
 _HARMLESS = re.compile(
     r"keyword|author(?!i[sz])|max[-_]?tokens|(page|next|continuation)[-_]?token"

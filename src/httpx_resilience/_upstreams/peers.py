@@ -17,6 +17,9 @@ class Peers(Protocol):
     def start(self, host: Host) -> None:
         """The loop runs. Until then, only the plain methods are called."""
 
+    async def ready(self) -> None:
+        """Wait a moment, the first time only, to learn the fleet's circuits."""
+
     def bucket(self, name: str, settings: RateLimit) -> TokenBucket:
         """A bucket that fills at this worker's share of a partition's rate."""
 

@@ -43,7 +43,9 @@ for i = 1, #all, 2 do
     live[#live + 1] = {all[i], all[i + 1]}
   end
 end
-return {garbage, now, live, redis.call('PUBSUB', 'NUMSUB', ARGV[1])[2]}
+local info = redis.pcall('INFO', 'server')
+local run = type(info) == 'string' and string.match(info, 'run_id:(%x+)') or ''
+return {garbage, now, live, redis.call('PUBSUB', 'NUMSUB', ARGV[1])[2], run}
 """
 
 _WRITE = """
@@ -125,7 +127,7 @@ class Write(NamedTuple):
 
 class Reading(NamedTuple):
     entries: dict[str, Entry | None]  # `None` is garbage.
-    epoch: bytes  # Changes when Redis loses its data.
+    epoch: bytes  # Changes when Redis may have lost data.
     workers: int
 
 
@@ -137,10 +139,10 @@ class Board:
 
     async def read(self) -> Reading:
         reply = await self._link.script(_PRELUDE + _READ, [self._key], [self._channel])
-        garbage, now, pairs, workers = reply
+        garbage, now, pairs, workers, run = reply
         self._check_key(garbage)
         values = dict(pairs)
-        epoch = values.pop(b"epoch")
+        epoch = values.pop(b"epoch") + run
         entries = {_name(k): self._entry(_name(k), v, now) for k, v in values.items()}
         return Reading(entries, epoch, workers)
 

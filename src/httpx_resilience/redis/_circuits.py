@@ -20,6 +20,7 @@ class Circuits:
         self._worker = worker
         self._seats: dict[str, Seat] = {}
         self._known: dict[str, Entry] = {}
+        self._last_orders: dict[str, Entry] = {}  # They outlast their records.
         self._epoch: bytes | None = None
         self._orders: dict[str, Write] = {}  # Given by hand, and yet to reach Redis.
         self._due: set[str] = set()  # Seats that may have something to tell,
@@ -104,7 +105,13 @@ class Circuits:
         for name in self._known.keys() - entries.keys():
             self._forget(name, wiped=epoch != self._epoch)
         for name, entry in entries.items():
-            if entry is not None and entry.revision != self._revision(name):
+            if entry is None:
+                continue
+            order = self._last_orders.get(name)
+            if order is not None and entry.revision < order.revision:
+                # Redis has come back from a snapshot that predates the order.
+                self._orders.setdefault(name, Write(order.record, entry.revision))
+            elif entry.revision != self._revision(name):
                 self._learn(name, entry)
         self._epoch = epoch
         self._wake.set()
@@ -175,14 +182,14 @@ class Circuits:
             self._learn(name, entry)
             self._call_on(name)
             return
-        self._known[name] = entry
+        self._remember(name, entry)
         seat = self._seats.get(name)
         if seat is not None and seat.circuit.state is state:
             seat.confirm(entry, self._time())
             seat.answer()
 
     def _learn(self, name: str, entry: Entry) -> None:
-        self._known[name] = entry
+        self._remember(name, entry)
         seat = self._seats.get(name)
         if seat is None or name in self._orders:
             return
@@ -192,6 +199,11 @@ class Circuits:
             self._call_on(name)  # The circuit itself may have moved on since.
         else:
             seat.follow(entry, self._time())
+
+    def _remember(self, name: str, entry: Entry) -> None:
+        self._known[name] = entry
+        if entry.record.forced or entry.record.kind == "reset":
+            self._last_orders[name] = entry
 
     def _forget(self, name: str, wiped: bool) -> None:
         entry, seat = self._known.pop(name), self._seats.get(name)

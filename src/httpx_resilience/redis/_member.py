@@ -15,11 +15,13 @@ from ._circuits import Circuits
 from ._link import Unavailable, stop
 from ._rates import Rates
 from ._subscription import Subscription
+from ._waiting import wait_for_event
 
 if TYPE_CHECKING:
     from .fleet import Fleet
 
 _RECONNECT = 0.5
+_LONGEST_START = 0.25
 _CATCH_UP = 60.0  # News cannot tell of a flushed database or an expired record.
 
 
@@ -31,6 +33,7 @@ class Member(Circuits):
         worker = worker_name()
         super().__init__(worker)
         self._rates = Rates(worker, fleet._channel)
+        self._tried = asyncio.Event()  # To read the circuits, at least once.
 
     def start(self, host: Host) -> None:
         link = self._fleet._link(host)
@@ -43,6 +46,11 @@ class Member(Circuits):
         )
         self._tasks = {link.spawn(_persist(job)) for job in jobs}
         host.service(self, lambda: self)
+
+    async def ready(self) -> None:
+        if not self._tried.is_set():
+            await wait_for_event(self._tried, _LONGEST_START)
+            self._tried.set()
 
     def bucket(self, name: str, settings: RateLimit) -> TokenBucket:
         return self._rates.bucket(self._fleet._key("rate", "v1", name), settings)
@@ -66,10 +74,12 @@ class Member(Circuits):
                     # After a restart of Redis, the others may not be back yet.
                     workers = await self.catch_up()
                     self._rates.workers = max(self._rates.workers, workers)
+                    self._tried.set()
                     due = time() + _CATCH_UP * jitter.uniform(0.75, 1.25)
                 message = await self._subscription.next()
                 if message is not None:
                     self.hear(message)
+        self._tried.set()
 
 
 async def _persist(job: Callable[[], Awaitable[None]]) -> None:

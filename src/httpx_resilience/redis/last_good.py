@@ -19,13 +19,15 @@ _BACKLOG_BYTES, _BATCH_BYTES = 8 * 2**20, 256 * 1024
 _GET = """
 local value = redis.call('HGET', KEYS[1], ARGV[1])
 local stored_at = redis.call('ZSCORE', KEYS[2], ARGV[1])
+local forgotten_at = redis.call('ZSCORE', KEYS[3], ARGV[1])
+if forgotten_at and not stored_at then value, stored_at = '', forgotten_at end
 local time = redis.call('TIME')
 return stored_at and value and {tostring(time[1] + time[2] / 1e6 - stored_at), value}
 """
 # An empty value says that the answer was withdrawn. It replaces even a newer one, but
-# never takes new room, so that a flood of 404s cannot push good answers out.
+# takes new room only in a set of its own, so that 404s cannot push good answers out.
 _PUT = """
-local answers, times = KEYS[1], KEYS[2]
+local answers, times, forgotten = KEYS[1], KEYS[2], KEYS[3]
 local keep, max_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
 local used = tonumber(redis.call('HGET', answers, 'bytes')) or 0
 local function remove(key)
@@ -39,13 +41,18 @@ for i = 3, #ARGV, 3 do
     local key, stored_at, value = ARGV[i], tonumber(ARGV[i + 1]), ARGV[i + 2]
     local before = tonumber(redis.call('ZSCORE', times, key))
     if 200 + #value > max_bytes then value = '' end
-    if value == '' and before or value ~= '' and (before or 0) <= stored_at then
+    local latest = before or tonumber(redis.call('ZSCORE', forgotten, key)) or 0
+    if value == '' then
+        redis.call('ZADD', forgotten, math.max(latest, stored_at), key)
+    end
+    if value == '' and before or value ~= '' and latest <= stored_at then
         remove(key)
         redis.call('HSET', answers, key, value)
         redis.call('ZADD', times, math.max(before or 0, stored_at), key)
         used = used + 200 + #value
     end
 end
+redis.call('ZREMRANGEBYRANK', forgotten, 0, -10001)
 while used > max_bytes do
     local oldest = redis.call('ZRANGE', times, 0, 0)[1]
     if not oldest then return redis.call('DEL', answers) end
@@ -74,7 +81,7 @@ class LastGoodStore(Place):
 
 class _Session:
     def __init__(self, key: str, link: Link) -> None:
-        self._keys = f"{key}:{_FORMAT}:answers", f"{key}:{_FORMAT}:times"
+        self._keys = [f"{key}:{_FORMAT}:{n}" for n in ("answers", "times", "forgotten")]
         self._link = link
         self._time = asyncio.get_running_loop().time
         self._unwritten = Memory(_BACKLOG_BYTES)

@@ -53,8 +53,11 @@ async def deliver(
         return Report(Verdict(letter, "postponed", outbox.backoff.maximum), 0)
 
     tried = letter._replace(attempts=letter.attempts + 1)
+    request = _addressed(opened.request, letter, outbox)
+    # One that had no credentials, as after a redirect, must not be given ours.
+    auth = outbox.auth if opened.removed else None
     try:
-        response = await _send(_addressed(opened.request, letter, outbox), outbox, host)
+        response = await _send(request, auth, outbox.deadline, host)
     except Rejected as refusal:
         letter = letter._replace(error=type(refusal).__name__)
         rest = min(refusal.retry_after or 0, outbox.backoff.maximum)
@@ -118,8 +121,12 @@ def _addressed(
     return request
 
 
-async def _send(request: httpx.Request, outbox: "Outbox", host: Host) -> httpx.Response:
-    auth = outbox.auth
+async def _send(
+    request: httpx.Request,
+    auth: httpx.Auth | Restore | None,
+    seconds: float,
+    host: Host,
+) -> httpx.Response:
     if auth is None:
         response = await host.send(request)
         await response.aclose()
@@ -130,7 +137,7 @@ async def _send(request: httpx.Request, outbox: "Outbox", host: Host) -> httpx.R
         if isinstance(auth, httpx.Auth)
         else _restored(auth, request)
     )
-    limit = asyncio.timeout(whole_microseconds(outbox.deadline + _AUTH_GRACE))
+    limit = asyncio.timeout(whole_microseconds(seconds + _AUTH_GRACE))
     async with limit, contextlib.aclosing(flow):
         request = await anext(flow)
         while True:

@@ -37,11 +37,8 @@ class Office:
 
     def meet(self, outbox: "Outbox", request: httpx.Request) -> None:
         """Remember an outbox that is in no policy of the transport."""
-        origin = request.url.scheme, request.url.netloc
-        known = self._on_requests.get(origin)
-        if known is None or known.auth is None:
-            if self._configured_for(request) is None:
-                self._on_requests[origin] = outbox
+        if outbox.auth is None and self._configured_for(request) is None:
+            self._on_requests[request.url.scheme, request.url.netloc] = outbox
 
     def outbox_for(self, request: httpx.Request) -> "Outbox":
         """The one whose settings apply when this request is delivered."""

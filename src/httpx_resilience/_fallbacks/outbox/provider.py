@@ -73,6 +73,12 @@ class Outbox(Provider):
         object.__setattr__(self, "_location", locate(self.path))
 
     def accepts(self, request: httpx.Request, own: bool) -> bool:
+        if own and self.auth is not None:
+            # Letters outlive their callers, so it would sign those of other users too.
+            raise ValueError(
+                "An Outbox with auth= cannot be set on a request: name it in the "
+                "transport's default= or hosts="
+            )
         return self.takes(request.method) and replayable(request)
 
     def takes(self, method: str) -> bool:
@@ -87,16 +93,6 @@ class Outbox(Provider):
         request = copy_request(request)
         request.headers["Idempotency-Key"] = str(uuid.uuid4())
         return request
-
-    def observe(
-        self, request: httpx.Request, response: httpx.Response, host: Host
-    ) -> None:
-        # After a restart, this is how letters get the `auth` of a request's own outbox.
-        if self.auth is not None and "resilience" in request.extensions:
-            try:
-                self._office(host).meet(self, request)
-            except httpx.TransportError:
-                pass  # The transport was closed meanwhile.
 
     async def answer(self, need: Need) -> Answer | None:
         office = self._office(need.host)
@@ -130,7 +126,7 @@ class Outbox(Provider):
                 "stores: give Outbox(auth=...) to restore them at delivery"
             )
         office.meet(self, request)
-        if office.outbox_for(request).auth != self.auth:
+        if removed and office.outbox_for(request).auth != self.auth:
             raise OutboxError(
                 "Another Outbox, with another auth=, delivers to this upstream from "
                 "the same place. Use one, whose auth= goes by the stored request"
