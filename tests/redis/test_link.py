@@ -35,6 +35,9 @@ def ping(client):
         "redis://user:1234#hunter2@localhost",
         "redis://:hunter2@localhost/first",
         "redis://:hunter2@localhost?colour=red",
+        "unix://:hunter2@redis.sock",
+        "unix://var/run/redis.sock",
+        "unix://",
     ],
 )
 def test_a_bad_url_is_refused_without_showing_it(url):
@@ -59,6 +62,8 @@ def test_other_mistakes_are_named():
 def test_a_repr_shows_the_server_and_no_login():
     fleet = Fleet(" REDIS://me:hunter2@localhost/2/\n", prefix="shop:")
     assert repr(fleet) == "<Fleet localhost:6379/2 prefix='shop'>"
+    fleet = Fleet("unix://:hunter2@/run/redis.sock?db=2", prefix="shop")
+    assert repr(fleet) == "<Fleet /run/redis.sock/2 prefix='shop'>"
 
 
 def test_redis_is_needed_only_by_those_who_use_it():

@@ -52,8 +52,12 @@ def _parse(url: str) -> ConnectionPool:
         pool = ConnectionPool.from_url(url)
         pool.connection_class(**pool.connection_kwargs)  # Checks the query's options.
         parts = urlsplit(url)
-        # redis-py would take database 0, or part of an unquoted password for the host.
-        sound = parts.scheme == "unix" or bool(re.fullmatch(r"/?\d*/?", parts.path))
+        if parts.scheme == "unix":
+            # With two slashes, redis-py would drop the first part of the path.
+            sound = bool(parts.path) and not parts.hostname
+        else:
+            # It would take database 0, or part of an unquoted password for the host.
+            sound = bool(re.fullmatch(r"/?\d*/?", parts.path))
     except Exception:
         sound = False
     if not sound or parts.fragment:
