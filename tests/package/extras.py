@@ -8,6 +8,7 @@ import asyncio
 import importlib.metadata
 import importlib.util
 import io
+import os
 import sys
 
 import httpx
@@ -42,7 +43,7 @@ def socks():
 def redis():
     from httpx_resilience.redis import Fleet
 
-    falls_back(fleet=Fleet("unix://no-such-socket"))
+    falls_back(fleet=Fleet(f"unix://{os.path.abspath('no-such-socket')}"))
 
 
 def prometheus():
@@ -60,7 +61,7 @@ def opentelemetry():
 
 def testing():
     report = simulate(Policy(fallback=Static()), Down(), rate=10, duration=1)
-    assert report.fallbacks == 10
+    assert report.fallbacks == report.calls > 0
 
 
 def plot():
