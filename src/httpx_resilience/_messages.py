@@ -1,40 +1,17 @@
 """Copying and inspecting httpx's requests and responses."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import httpx
 from httpx._multipart import FileField, MultipartStream
+
+from ._response import Received, Response
 
 FETCHES = frozenset({"GET", "HEAD"})
 READS = FETCHES | {"OPTIONS"}
 
 # The response extension that marks a failure or a 429.
 UNWELL = "resilience.unwell"
-
-
-_NOTHING: Iterator[bytes] = iter(())
-
-
-class Received(httpx.AsyncByteStream):
-    """A raw body that is wholly in memory, in the pieces that it arrived in."""
-
-    def __init__(self, chunks: Sequence[bytes]) -> None:
-        self.chunks = chunks
-
-    # Not a generator, which the event loop would spend microseconds keeping track of.
-    def __aiter__(self) -> "Received":
-        self._rest = iter(self.chunks)
-        return self
-
-    async def __anext__(self) -> bytes:
-        for chunk in self._rest:
-            return chunk
-        raise StopAsyncIteration
-
-    async def aclose(self) -> None:
-        self.chunks = ()
-        self._rest = _NOTHING
 
 
 def header(headers: httpx.Headers, name: bytes) -> bytes:
@@ -48,7 +25,8 @@ def raw_body(message: httpx.Request | httpx.Response) -> bytes | None:
     stream = message.stream
     if isinstance(stream, httpx.ByteStream):
         return stream._stream
-    return b"".join(stream.chunks) if isinstance(stream, Received) else None
+    chunks = stream.chunks if isinstance(stream, Received) else None
+    return None if chunks is None else b"".join(chunks)
 
 
 def replayable(request: httpx.Request) -> bool:
@@ -83,7 +61,7 @@ def unread(response: httpx.Response) -> httpx.Response:
                 headers["content-length"] = str(len(body))
         stream = Received((body,))
     extensions = {k: v for k, v in response.extensions.items() if k != UNWELL}
-    return httpx.Response(
+    return Response(
         response.status_code, headers=headers, stream=stream, extensions=extensions
     )
 

@@ -9,7 +9,8 @@ import httpx
 
 from .._errors import redact
 from .._events import logger
-from .._messages import Received, copy_request, unread
+from .._messages import copy_request, unread
+from .._response import Received
 from .interface import CALLER, SENDING, SMALL_BODY, Source, Watch
 
 _NOTHING_SENT = (

@@ -9,7 +9,8 @@ import httpx
 
 from .. import _checks
 from .._errors import Rejected
-from .._messages import UNWELL, Received, header, raw_body
+from .._messages import UNWELL, header, raw_body
+from .._response import Received, Response
 from .._settings.provider import Answer, Host, Need, Provider, partition_label
 from .answers import Entry, Location, Memory
 
@@ -118,9 +119,7 @@ class LastGood(Provider):
         if not 0 <= age <= self.max_age:
             return None
         stream = Received((entry.body,))
-        return Answer(
-            httpx.Response(entry.status, headers=entry.headers, stream=stream), age
-        )
+        return Answer(Response(entry.status, headers=entry.headers, stream=stream), age)
 
     def reset(self) -> None:
         self._memory.clear()

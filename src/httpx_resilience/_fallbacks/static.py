@@ -7,7 +7,8 @@ import httpx
 from httpx._types import HeaderTypes
 
 from .. import _checks
-from .._messages import Received, raw_body
+from .._messages import raw_body
+from .._response import Received, Response
 from .._settings.provider import Answer, Need, Provider
 
 
@@ -57,6 +58,4 @@ class Static(Provider):
 
     async def answer(self, need: Need) -> Answer:
         stream = Received(() if need.request.method == "HEAD" else (self._body,))
-        return Answer(
-            httpx.Response(self.status_code, headers=self._headers, stream=stream)
-        )
+        return Answer(Response(self.status_code, headers=self._headers, stream=stream))

@@ -9,7 +9,8 @@ from .._engines.interface import CALLER, RECEIVING, SENDING, Phase, Source
 from .._errors import transport_closed
 from .._events import AttemptFinished, Outcome
 from .._guards.latency import LEAST_LATENCY
-from .._messages import READS, UNWELL, Received, copy_request, header
+from .._messages import READS, UNWELL, copy_request, header
+from .._response import Received
 from . import outcomes
 from .admission import Admission, admit_now
 from .alarms import BLOCKED

@@ -11,7 +11,8 @@ from .. import _checks
 from .._engines.inner import _NOTHING_SENT
 from .._engines.interface import AWAITING, CONNECTING, Engine, Phase, Watch
 from .._events import logger
-from .._messages import Received, raw_body
+from .._messages import raw_body
+from .._response import Received
 from .._transport import ResilientTransport
 from ._bodies import as_source
 from ._hosts import covers

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import httpx
 
-from ..._messages import Received
+from ..._response import Received, Response
 from ..interface import AWAITING, RECEIVING, Source, Watch
 
 HIGH_WATER = 512 * 1024
@@ -34,9 +34,7 @@ class Inbox(Source):
 
     def begin(self, status: int, fields: Fields, extensions: dict[str, Any]) -> None:
         self.status = status
-        self._response = response = httpx.Response(
-            status, stream=self, extensions=extensions
-        )
+        self._response = response = Response(status, stream=self, extensions=extensions)
         # They are already in the form that `Headers` would spend microseconds making.
         response.headers._list = fields
 

@@ -11,8 +11,9 @@ import httpx
 
 from ... import _checks
 from ..._errors import Unconfirmed
-from ..._messages import Received, copy_request, header, raw_body, replayable
+from ..._messages import copy_request, header, raw_body, replayable
 from ..._resend.retry import retry_after
+from ..._response import Received, Response
 from ..._settings.protections import Backoff
 from ..._settings.provider import Answer, Host, Need, Provider
 from ..credentials import strip_credentials
@@ -183,4 +184,4 @@ def _receipt(letter: Letter, request: httpx.Request) -> httpx.Response:
     key = request.headers["Idempotency-Key"]
     body = json.dumps({"outbox_id": letter.id, "idempotency_key": key}).encode()
     headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
-    return httpx.Response(202, headers=headers, stream=Received((body,)))
+    return Response(202, headers=headers, stream=Received((body,)))
