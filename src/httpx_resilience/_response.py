@@ -1,4 +1,7 @@
-"""The response that we hand to httpx, and the body that is wholly in memory."""
+"""The response that we hand to httpx: its own classes, with cheaper ways to read them.
+
+Each pickles as httpx's class, so what users store opens without this library.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,6 +9,8 @@ from typing import Any
 import httpx
 from httpx._client import BoundAsyncStream
 from httpx._exceptions import request_context
+
+Fields = list[tuple[bytes, bytes, bytes]]  # Name, name in lower case, value.
 
 _NOTHING: Iterator[bytes] = iter(())
 
@@ -29,6 +34,26 @@ class Received(httpx.AsyncByteStream):
     async def aclose(self) -> None:
         self.chunks = None
         self._rest = _NOTHING
+
+
+class Headers(httpx.Headers):
+    """Decodes itself in one pass. The client asks twice, as it looks for cookies."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._list = fields
+        self._encoding = None
+
+    def multi_items(self) -> list[tuple[str, str]]:
+        code = self._encoding or "ascii"  # httpx's own first guess.
+        try:
+            items = [(k.decode(code), v.decode(code)) for _, k, v in self._list]
+        except UnicodeDecodeError:
+            return super().multi_items()
+        self._encoding = code
+        return items
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return httpx.Headers, (self.raw, self._encoding)
 
 
 class Response(httpx.Response):
@@ -67,5 +92,4 @@ class Response(httpx.Response):
             return decoder.decode(raw) + decoder.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle is httpx's own, so it opens without this library."""
         return object.__new__, (httpx.Response,), self.__getstate__()

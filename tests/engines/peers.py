@@ -35,6 +35,14 @@ async def endless():
         yield bytes(65536)
 
 
+def always(reply):
+    async def script(peer):
+        while await peer.request():
+            await peer.send(reply)
+
+    return script
+
+
 def replying(*chunks, then=None):
     """A script that reads one request, sends `chunks` apart, and closes."""
 

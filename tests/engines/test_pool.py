@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from httpx_resilience import Breaker, Bulkhead, Policy, Rejected
-from tests.engines.peers import pieces, replying, reset, silent, talking
+from tests.engines.peers import always, pieces, replying, reset, silent, talking
 from tests.engines.samples import CHUNKED, CHUNKS, OK, TWO
 from tests.support.clients import (
     eventually,
@@ -17,14 +17,6 @@ from tests.support.clients import (
     transport_of,
 )
 from tests.support.servers import always_ok, answer, serve
-
-
-def always(reply):
-    async def script(peer):
-        while await peer.request():
-            await peer.send(reply)
-
-    return script
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from httpx_resilience import Computed, LastGood, Policy, ResilientTransport, Static
-from tests.engines.peers import replying, talking
+from tests.engines.peers import always, replying, talking
 from tests.support.clients import protected
 from tests.support.servers import answer, serve
 
@@ -32,15 +32,6 @@ ANSWERS = {
     "empty gzip": answer(b"", headers=["Content-Encoding: gzip"]),
     "broken gzip": answer(TEXT, headers=["Content-Encoding: gzip"]),
 }
-
-
-def always(reply):
-    async def script(peer):
-        while True:
-            await peer.request()
-            await peer.send(reply)
-
-    return script
 
 
 class Shouting(httpx.AsyncByteStream):
@@ -101,6 +92,21 @@ async def test_every_order_of_steps_ends_as_on_httpx(name):
             for order in itertools.product(steps, repeat=2):
                 order = (*order, read)
                 assert await story(ours, order) == await story(stock, order), order
+
+
+@pytest.mark.parametrize("value", [b"plain", "café".encode(), "café".encode("latin-1")])
+async def test_headers_and_cookies_are_decoded_as_on_httpx(value):
+    async def view(client):
+        headers = (await client.get("/")).headers
+        seen = [headers.encoding, headers.multi_items(), repr(headers), headers.copy()]
+        seen += dict(client.cookies), pickle.loads(pickle.dumps(headers))
+        headers.encoding = "cp1251"
+        return *seen, headers.multi_items()
+
+    fields = b"Set-Cookie: a=%b\r\nSet-Cookie: b=2\r\nContent-Length: 0\r\n" % value
+    async with talking(always(b"HTTP/1.1 200 X\r\n%b\r\n" % fields)) as (ours, server):
+        async with httpx.AsyncClient(base_url=server.url, verify=False) as stock:
+            assert await view(ours) == await view(stock)
 
 
 async def test_a_pickle_opens_without_this_library():

@@ -114,3 +114,7 @@ class Engine(Protocol):
 
 class Unanswered(Exception):
     """A connection failed before the upstream took part. The request may go again."""
+
+
+class Stale(Exception):
+    """An idle connection proved unfit before the request was touched."""

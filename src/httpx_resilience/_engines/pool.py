@@ -23,6 +23,7 @@ class Connection:
         "session",
         "retires",
         "idle_until",
+        "checks_itself",
         "closed",
     )
 
@@ -36,6 +37,7 @@ class Connection:
         # With jitter, so that connections opened together do not retire together.
         self.retires = self.loop.time() + dock.max_age * jitter.uniform(0.9, 1)
         self.idle_until = 0.0
+        self.checks_itself = False  # Its session looks at the socket as it writes.
         self.closed = False
 
     def attach(self, channel: Channel) -> None:
@@ -129,7 +131,8 @@ class Pool:
                 continue
             del idle[index], connection.dock.idle[connection]
             if now < connection.idle_until and now < connection.retires:
-                if connection.channel is None or connection.channel.quiet():
+                channel = connection.channel
+                if connection.checks_itself or channel is None or channel.quiet():
                     return connection
             connection.close()
         return None

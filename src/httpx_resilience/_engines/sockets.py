@@ -8,7 +8,8 @@ import httpx
 from .._messages import replayable
 from .httpcore import HttpcoreSession, patched
 from .inner import Chores
-from .interface import CONNECTING, Unanswered, Watch
+from .interface import CONNECTING, Stale, Unanswered, Watch
+from .native.batch import Batch
 from .native.dial import Dialer
 from .native.http1 import Http1
 from .native.tunnel import establish
@@ -17,8 +18,6 @@ from .pool import Connection
 
 # An HTTP/2 server may turn a stream away untaken again and again.
 _MOST_RESENDS = 20
-# With this many connections busy, a turn of the loop is likely to start several calls.
-_CROWD = 8
 
 
 class SocketEngine:
@@ -26,15 +25,11 @@ class SocketEngine:
         self._options = options
         self._dialer = Dialer(options.uds, options.local_address)
         self._chores = Chores()
+        self._batch = Batch()
 
     async def send(self, request: httpx.Request, watch: Watch) -> httpx.Response:
         detour = patched()
         key = (watch.origin, request.extensions.get("sni_hostname"), detour)
-        dock = watch.pool.dock
-        if len(dock.members) - len(dock.idle) >= _CROWD and not detour:
-            # Then their system calls run back to back in the next turn, which takes
-            # markedly less CPU than when they are mixed in with httpx's code.
-            await asyncio.sleep(0)
         connection = None
         if not watch.pool.shared:
             connection = watch.pool.take(key, watch.since)
@@ -46,6 +41,8 @@ class SocketEngine:
                 response: httpx.Response
                 response = await connection.session.exchange(request, watch)
                 return response
+            except Stale:
+                connection = None
             except Unanswered as lost:
                 resends += 1
                 if resends > _MOST_RESENDS or not replayable(request):
@@ -110,5 +107,5 @@ class SocketEngine:
             await session.greet(watch)
             watch.pool.http1_only = False
         else:
-            connection.session = Http1(connection, channel, forward)
+            connection.session = Http1(connection, channel, forward, self._batch)
             watch.pool.http1_only = True

@@ -2,8 +2,9 @@
 
 import httpx
 
-from ..interface import SENDING, SMALL_BODY, Source, Unanswered, Watch
+from ..interface import SENDING, SMALL_BODY, Source, Stale, Unanswered, Watch
 from ..pool import Connection
+from .batch import CROWD, Batch
 from .channel import Channel
 from .chunks import Malformed
 from .inbox import HIGH_WATER, Inbox
@@ -14,10 +15,16 @@ from .writer import CHUNKED, HeadEncoder, Headers, upload
 
 class Http1:
     def __init__(
-        self, connection: Connection, channel: Channel, forward: Headers | None
+        self,
+        connection: Connection,
+        channel: Channel,
+        forward: Headers | None,
+        batch: Batch,
     ) -> None:
+        connection.checks_itself = True
         self._connection = connection
         self._channel = channel
+        self._batch = batch
         self._encoder = HeadEncoder(forward)
         self._reader = Reader(channel.stream)
         self._inbox: Inbox | None = None
@@ -28,10 +35,7 @@ class Http1:
         self._closes = False
 
     async def exchange(self, request: httpx.Request, watch: Watch) -> httpx.Response:
-        reused, self._used = self._used, True
-        inbox = self._inbox = Inbox(watch, self)
-        self._heard = False
-        self._reader.expect(request)
+        reused, inbox = self._used, Inbox(watch, self)
         try:
             head, length, self._closes = self._encoder.encode(request)
             body = request.stream
@@ -40,15 +44,20 @@ class Http1:
                 and len(body._stream) == length <= SMALL_BODY
                 and "trace" not in request.extensions
             ):
-                self._start(head + body._stream, watch)
-                watch.sent()
+                data, dock = head + body._stream, self._connection.dock
+                if reused and len(dock.members) - len(dock.idle) > CROWD:
+                    self._batch.add(self._send_whole, request, data, inbox)
+                else:
+                    self._send_whole(request, data, inbox)
                 response = await inbox.head()
-            else:
+            elif self._begin(request, inbox):
                 response = await self._step_through(request, head, length, inbox)
+            else:
+                raise Stale
         except BaseException as error:
             lost = reused and self._dropped and isinstance(error, httpx.TransportError)
             inbox.abort()
-            if not isinstance(error, GeneratorExit):
+            if not isinstance(error, (GeneratorExit, Stale)):
                 await report_closed(request, "http11")
             if lost and watch.may_resend():
                 raise Unanswered from None
@@ -115,6 +124,22 @@ class Http1:
         self._inbox = None
         self._reader.close()
         self._connection.close()
+
+    def _begin(self, request: httpx.Request, inbox: Inbox) -> bool:
+        """What arrives from now on answers `request`. False if anything came first."""
+        if self._used and not self._channel.quiet():
+            return False
+        self._used, self._heard, self._inbox = True, False, inbox
+        self._reader.expect(request)
+        return True
+
+    def _send_whole(self, request: httpx.Request, data: bytes, inbox: Inbox) -> None:
+        if self._begin(request, inbox):
+            self._start(data, inbox.watch)
+            inbox.watch.sent()
+        else:
+            inbox.fail(Stale, "")
+            self.abandon(inbox)
 
     def _start(self, data: bytes, watch: Watch) -> None:
         watch.sending()

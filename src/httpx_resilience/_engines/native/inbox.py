@@ -5,12 +5,10 @@ from typing import Any, Protocol
 
 import httpx
 
-from ..._response import Received, Response
+from ..._response import Fields, Headers, Received, Response
 from ..interface import AWAITING, RECEIVING, Source, Watch
 
 HIGH_WATER = 512 * 1024
-
-Fields = list[tuple[bytes, bytes, bytes]]  # Name, name in lower case, value.
 
 
 class Sender(Protocol):
@@ -29,28 +27,27 @@ class Inbox(Source):
         self.size = 0
         self.status = 0
         self.whole = False
-        self._response: httpx.Response | None = None
-        self._failure: tuple[type[httpx.TransportError], str] | None = None
+        self._head: tuple[Fields, dict[str, Any]] | None = None
+        self._failure: tuple[type[Exception], str] | None = None
 
     def begin(self, status: int, fields: Fields, extensions: dict[str, Any]) -> None:
         self.status = status
-        self._response = response = Response(status, stream=self, extensions=extensions)
-        # They are already in the form that `Headers` would spend microseconds making.
-        response.headers._list = fields
+        self._head = fields, extensions
 
-    def fail(self, kind: type[httpx.TransportError], message: str) -> None:
+    def fail(self, kind: type[Exception], message: str) -> None:
         # Not the exception itself: its traceback would lead back here, in a cycle.
         self._failure = (kind, message)
         self.sender = None
         self.watch.wake()
 
     async def head(self) -> httpx.Response:
-        while self._response is None:
+        while self._head is None:
             self._raise_failure()
             await self.watch.wait(AWAITING)
-        response, self._response = self._response, None
-        if self.whole:
-            response.stream = Received(self.chunks)
+        (fields, extensions), self._head = self._head, None
+        stream = Received(self.chunks) if self.whole else self
+        response = Response(self.status, stream=stream, extensions=extensions)
+        response.headers = Headers(fields)
         return response
 
     async def read(self) -> bytes:
@@ -69,7 +66,7 @@ class Inbox(Source):
     def abort(self) -> None:
         sender = self.sender
         self.chunks.clear()
-        self._response = None
+        self._head = None
         self.whole = False
         self.fail(httpx.ReadError, "The response was closed")
         if sender is not None:

@@ -14,8 +14,9 @@ import httpx
 from ..._checks import TOKEN
 from ..._errors import redact
 from ..._messages import header
+from ..._response import Fields
 from .chunks import MAX_HEAD, Chunks, Malformed, find_blank_line, is_one_chunk
-from .inbox import Fields, Inbox
+from .inbox import Inbox
 
 _TEXT = rb"[\t -~\x80-\xff]*+"
 _FIELDS = rb"(?:(?!(?i:transfer-encoding):)%b++:%b\r\n)*+" % (TOKEN.encode(), _TEXT)

@@ -8,8 +8,8 @@ from functools import lru_cache
 import httpx
 
 from ..._checks import TOKEN
+from ..._response import Fields
 from ..interface import CALLER, Watch
-from .inbox import Fields
 
 Headers = list[tuple[bytes, bytes]]
 
