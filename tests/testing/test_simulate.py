@@ -2,6 +2,7 @@ import asyncio
 import math
 import sys
 
+import httpx
 import pytest
 
 from httpx_resilience import (
@@ -30,6 +31,7 @@ from httpx_resilience.testing import (
     Throttled,
     simulate,
 )
+from tests.support.clients import protected
 
 STEADY = Policy(breaker=Breaker(failures=3, cooldown=2))
 
@@ -106,6 +108,17 @@ def test_last_good_starts_empty_each_time():
     assert simulate(policy, Outage(0, 9), 5, 3).fallbacks == 0
 
 
+async def test_a_real_last_good_keeps_what_it_holds(upstream):
+    # There is room for one answer, so a made-up one would push the real one out.
+    fallback = LastGood(max_bytes=10_000)
+    upstream.get("/").respond(text="r" * 6000)
+    async with protected(fallback=fallback) as client:
+        await client.get("/")
+        simulate(Policy(fallback=fallback), httpx.Response(200, text="m" * 6000), 5, 2)
+        upstream.get("/").mock(side_effect=Down())
+        assert (await client.get("/")).text == "r" * 6000
+
+
 def test_attempts_after_the_end_make_no_spike_in_the_timeline():
     report = simulate(Policy(bulkhead=Bulkhead(limit=1)), Slow(1), 10, 2)
     assert report.attempts > sum(step.attempts for step in report.timeline) == 2
@@ -127,6 +140,13 @@ def test_a_failover_is_no_load_on_the_upstream():
     policy = Policy(breaker=None, fallback=Failover("http://spare.invalid"))
     report = simulate(policy, Down(), 10, 2)
     assert report.fallbacks == report.attempts == report.calls
+
+
+def test_a_failovers_own_circuit_is_not_reported():
+    breaker = Breaker(failures=3, is_failure=lambda r: r.url.host == "spare.invalid")
+    policy = Policy(breaker=breaker, fallback=Failover("http://spare.invalid"))
+    report = simulate(policy, Flaky(0.05, Down()), 10, 20)
+    assert report.calls - report.good > 3 and report.openings == 0
 
 
 def test_a_bulkhead_holds_an_upstream_at_its_capacity():
