@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from .._settings.provider import Host
+from .._settings.provider import Station
 
 # What Python spends on an entry, and on a header, beyond their bytes.
 _ENTRY_OVERHEAD, _HEADER_OVERHEAD = 500, 140
@@ -84,5 +84,5 @@ class Store(Protocol):
 
 @runtime_checkable
 class Location(Protocol):
-    def _open_last_good(self, host: Host) -> Store:
+    def _open_last_good(self, station: Station) -> Store:
         """This transport's session, which closes with it."""

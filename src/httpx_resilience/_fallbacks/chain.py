@@ -13,7 +13,7 @@ from .._events import FallbackUsed
 from .._messages import FETCHES, READS, UNWELL, preview
 from .._resend import send
 from .._scopes import Scope
-from .._settings.provider import Answer, Host, Need, Provider
+from .._settings.provider import Answer, Need, Provider, Station
 from .._timers import whole_microseconds
 from .._upstreams.body import discard
 from .._upstreams.call import Call
@@ -47,7 +47,7 @@ def degraded(response: httpx.Response) -> Degraded | None:
     return mark
 
 
-class ChainHost(Host, Protocol):
+class ChainStation(Station, Protocol):
     def call(self, request: httpx.Request) -> Call:
         ...
 
@@ -55,7 +55,7 @@ class ChainHost(Host, Protocol):
         ...
 
 
-async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
+async def with_fallback(call: Call, station: ChainStation) -> httpx.Response:
     request, own = call.request, call.own_fallback
     providers = []
     for provider in call.plan.fallback:
@@ -63,7 +63,7 @@ async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
             continue
         providers.append(provider)
         if own:
-            host.adopt(provider)
+            station.adopt(provider)
         call.prepared = provider.prepare(call.prepared)
         if provider.needs_time and request.method in FETCHES:
             call.saves_time = True
@@ -76,7 +76,7 @@ async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
         if isinstance(error, BAD_REQUEST):
             raise
         error.request = request
-        answer = await _Chain(call, host).ask(providers, error)
+        answer = await _Chain(call, station).ask(providers, error)
         if answer is None:
             raise
         return answer
@@ -84,12 +84,12 @@ async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
     answer = None
     try:
         for provider in providers:
-            provider.observe(request, response, host)
+            provider.observe(request, response, station)
         if UNWELL in response.extensions:
             message = f"{call.partition.name} answered {response.status_code}"
             seen = preview(response, request)
             cause = FailureStatus(message, request=request, response=seen)
-            answer = await _Chain(call, host).ask(providers, cause)
+            answer = await _Chain(call, station).ask(providers, cause)
     except BaseException:
         discard(response)
         raise
@@ -100,11 +100,11 @@ async def with_fallback(call: Call, host: ChainHost) -> httpx.Response:
 
 
 class _Chain:
-    __slots__ = ("_call", "_host", "_expires", "_latest")
+    __slots__ = ("_call", "_station", "_expires", "_latest")
 
-    def __init__(self, call: Call, host: ChainHost) -> None:
+    def __init__(self, call: Call, station: ChainStation) -> None:
         self._call = call
-        self._host = host
+        self._station = station
         self._expires = call.expires + call.slack + _GRACE
         # How a write fared when a provider was the first to send it. The original error
         # would say that nothing was sent, which has stopped being true.
@@ -122,7 +122,7 @@ class _Chain:
                     cause,
                     call.sent > 0,
                     self._send,
-                    self._host,
+                    self._station,
                 )
                 try:
                     answer = await (
@@ -167,7 +167,7 @@ class _Chain:
 
     async def _send(self, request: httpx.Request) -> httpx.Response:
         """Raises unless the answer is a good one."""
-        call, other = self._call, self._host.call(request)
+        call, other = self._call, self._station.call(request)
         # The caller's own headers decide on resending, not those that a provider added.
         other.request = call.request
         # It is still the same call, whatever the policy of the other origin says.

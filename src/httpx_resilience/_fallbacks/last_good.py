@@ -11,7 +11,7 @@ from .. import _checks
 from .._errors import Rejected
 from .._messages import UNWELL, header, raw_body
 from .._response import Received, Response
-from .._settings.provider import Answer, Host, Need, Provider, partition_label
+from .._settings.provider import Answer, Need, Provider, Station, partition_label
 from .answers import Entry, Location, Memory
 
 # These differ on every request, and say nothing of who asks or for what.
@@ -81,13 +81,13 @@ class LastGood(Provider):
         return super().accepts(request, own) and raw_body(request) is not None
 
     def observe(
-        self, request: httpx.Request, response: httpx.Response, host: Host
+        self, request: httpx.Request, response: httpx.Response, station: Station
     ) -> None:
         status = response.status_code
         good = 200 <= status < 300 and UNWELL not in response.extensions
         if not good and status not in _FORGET:
             return
-        key, now = self._key(request, host), asyncio.get_running_loop().time()
+        key, now = self._key(request, station), asyncio.get_running_loop().time()
         body = raw_body(response)
         if not good or body is None or _no_store(request) or _no_store(response):
             # An older answer is no longer the last one, or no longer the user's to see.
@@ -103,12 +103,12 @@ class LastGood(Provider):
             self._memory.put(key, entry)
         if self.store is not None:
             with suppress(Rejected):  # The transport was closed meanwhile.
-                shared = self.store._open_last_good(host)
+                shared = self.store._open_last_good(station)
                 shared.put(key, entry, self.max_age, self.max_bytes)
 
     async def answer(self, need: Need) -> Answer | None:
-        key = self._key(need.request, need.host)
-        shared = self.store and await self.store._open_last_good(need.host).get(key)
+        key = self._key(need.request, need.station)
+        shared = self.store and await self.store._open_last_good(need.station).get(key)
         entry = self._memory.get(key)
         if shared and (entry is None or shared.stored_at > entry.stored_at):
             entry = shared
@@ -124,12 +124,12 @@ class LastGood(Provider):
     def reset(self) -> None:
         self._memory.clear()
 
-    def _key(self, request: httpx.Request, host: Host) -> bytes:
+    def _key(self, request: httpx.Request, station: Station) -> bytes:
         """Any header may be what tells users apart, so all count but tracing ones."""
         headers = [(k, v) for _, k, v in request.headers._list if k not in _TRACING]
         headers.sort(key=lambda pair: pair[0])
         asker = (
-            host.identity if self.identity is None else self.identity,
+            station.identity if self.identity is None else self.identity,
             request.extensions.get("sni_hostname"),
             partition_label(request),
         )

@@ -29,7 +29,7 @@ class Service(Protocol):
 S = TypeVar("S", bound=Service)
 
 
-class Host(Protocol):
+class Station(Protocol):
     """A transport on one event loop, as its providers see it."""
 
     @property
@@ -54,8 +54,8 @@ class Need:
     prepared: httpx.Request  # The request after every provider's `prepare`.
     cause: Exception
     sent: bool  # Whether any attempt may have reached an upstream.
-    send: Send  # Like `Host.send`, within the time that the chain has left.
-    host: Host
+    send: Send  # Like `Station.send`, within the time that the chain has left.
+    station: Station
 
 
 @dataclass(slots=True)
@@ -90,7 +90,7 @@ class Provider:
             return request.method in self.methods
         return own or request.method in FETCHES
 
-    def start(self, host: Host) -> None:
+    def start(self, station: Station) -> None:
         """Begin any background work. This may be called again and again."""
 
     def prepare(self, request: httpx.Request) -> httpx.Request:
@@ -98,7 +98,7 @@ class Provider:
         return request
 
     def observe(
-        self, request: httpx.Request, response: httpx.Response, host: Host
+        self, request: httpx.Request, response: httpx.Response, station: Station
     ) -> None:
         """See the upstream's own response, without consuming it."""
 

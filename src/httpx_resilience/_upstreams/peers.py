@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 from .._guards.breaker import AnyState
 from .._guards.rate_limit import TokenBucket
 from .._settings.protections import RateLimit
-from .._settings.provider import Host
+from .._settings.provider import Station
 
 if TYPE_CHECKING:
     from .partition import Partition
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Peers(Protocol):
     """The other workers, as one runtime sees them. No healthy call comes here."""
 
-    def start(self, host: Host) -> None:
+    def start(self, station: Station) -> None:
         """The loop runs. Until then, only the plain methods are called."""
 
     async def ready(self) -> None:

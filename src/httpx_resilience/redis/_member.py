@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .._events import logger
 from .._guards.rate_limit import TokenBucket
 from .._settings.protections import RateLimit
-from .._settings.provider import Host
+from .._settings.provider import Station
 from .._timers import jitter
 from ._board import worker_name
 from ._circuits import Circuits
@@ -35,8 +35,8 @@ class Member(Circuits):
         self._rates = Rates(worker, fleet._channel)
         self._tried = asyncio.Event()  # To read the circuits, at least once.
 
-    def start(self, host: Host) -> None:
-        link = self._fleet._link(host)
+    def start(self, station: Station) -> None:
+        link = self._fleet._link(station)
         self._subscription = Subscription(link, self._fleet._channel)
         self.connect(link, self._fleet._board(link))
         jobs = (
@@ -45,7 +45,7 @@ class Member(Circuits):
             lambda: self._rates.keep_bidding(link),
         )
         self._tasks = {link.spawn(_persist(job)) for job in jobs}
-        host.service(self, lambda: self)
+        station.service(self, lambda: self)
 
     async def ready(self) -> None:
         if not self._tried.is_set():

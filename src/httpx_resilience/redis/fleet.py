@@ -5,7 +5,7 @@ from typing import Any
 from redis.asyncio import Redis
 
 from .. import _checks
-from .._settings.provider import Host
+from .._settings.provider import Station
 from .._upstreams.peers import BaseFleet
 from ._address import Address
 from ._board import Board
@@ -64,9 +64,9 @@ class Fleet(BaseFleet):
     def _key(self, *parts: str) -> str:
         return ":".join((self.prefix, *parts))
 
-    def _link(self, host: Host) -> Link:
+    def _link(self, station: Station) -> Link:
         """The link of this transport, loop and process. It closes with them."""
-        return host.service((self, Link), self._connect)
+        return station.service((self, Link), self._connect)
 
     def _connect(self) -> Link:
         """A link that the caller must close."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from .._fallbacks.answers import Entry, Memory, Store
 from .._fallbacks.credentials import is_credential
 from .._scopes import time_left
-from .._settings.provider import Host
+from .._settings.provider import Station
 from ._link import Link, Unavailable
 from ._place import Place
 
@@ -75,8 +75,10 @@ class LastGoodStore(Place):
 
     _kind = "last-good"
 
-    def _open_last_good(self, host: Host) -> Store:
-        return host.service(self, lambda: _Session(self._key, self.fleet._link(host)))
+    def _open_last_good(self, station: Station) -> Store:
+        return station.service(
+            self, lambda: _Session(self._key, self.fleet._link(station))
+        )
 
 
 class _Session:

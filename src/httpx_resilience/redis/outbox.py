@@ -13,7 +13,7 @@ from redis.exceptions import ResponseError
 from .._errors import Unconfirmed
 from .._fallbacks.outbox.letter import Letter
 from .._fallbacks.outbox.store import Deposit, Outage, OutboxError, Store, Verdict
-from .._settings.provider import Host
+from .._settings.provider import Station
 from ._link import Link, Operation, Unavailable
 from ._place import Place
 
@@ -35,9 +35,9 @@ class OutboxStore(Place):
 
     _kind = "outbox"
 
-    def _open_outbox(self, host: Host | None) -> Store:
-        link = self.fleet._connect() if host is None else self.fleet._link(host)
-        return _Session(self._key, link, owns_link=host is None)
+    def _open_outbox(self, station: Station | None) -> Store:
+        link = self.fleet._connect() if station is None else self.fleet._link(station)
+        return _Session(self._key, link, owns_link=station is None)
 
 
 class _Session:

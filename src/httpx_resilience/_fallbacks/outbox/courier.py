@@ -14,7 +14,7 @@ from ..._resend.retry import retry_after
 from ..._scopes import Priority
 from ..._settings.policy import INHERIT, Policy
 from ..._settings.protections import pause
-from ..._settings.provider import Host, partition_label
+from ..._settings.provider import Station, partition_label
 from ..._timers import whole_microseconds
 from ..._upstreams.outcomes import BAD_REQUEST
 from ..credentials import strip_credentials
@@ -43,7 +43,7 @@ class Report(NamedTuple):
 
 
 async def deliver(
-    letter: Letter, opened: Opened, outbox: "Outbox", host: Host
+    letter: Letter, opened: Opened, outbox: "Outbox", station: Station
 ) -> Report:
     if letter.age > outbox.max_age:
         return dead(letter, f"expired after {letter.error or 'no attempt'}")
@@ -57,7 +57,7 @@ async def deliver(
     # One that had no credentials, as after a redirect, must not be given ours.
     auth = outbox.auth if opened.removed else None
     try:
-        response = await _send(request, auth, outbox.deadline, host)
+        response = await _send(request, auth, outbox.deadline, station)
     except Rejected as refusal:
         letter = letter._replace(error=type(refusal).__name__)
         rest = min(refusal.retry_after or 0, outbox.backoff.maximum)
@@ -125,10 +125,10 @@ async def _send(
     request: httpx.Request,
     auth: httpx.Auth | Restore | None,
     seconds: float,
-    host: Host,
+    station: Station,
 ) -> httpx.Response:
     if auth is None:
-        response = await host.send(request)
+        response = await station.send(request)
         await response.aclose()
         return response
     extensions = request.extensions
@@ -142,7 +142,7 @@ async def _send(
         request = await anext(flow)
         while True:
             request.extensions = {**extensions, **request.extensions}
-            response = await host.send(request)
+            response = await station.send(request)
             response.request = request
             try:
                 request = await flow.asend(response)

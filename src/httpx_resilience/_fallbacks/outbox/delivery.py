@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import httpx
 
 from ..._events import LetterSettled, logger
-from ..._settings.provider import Host
+from ..._settings.provider import Station
 from ..._timers import call_at
 from . import courier
 from .letter import Letter
@@ -51,12 +51,12 @@ class Delivery:
     def __init__(
         self,
         store: Store,
-        host: Host,
+        station: Station,
         outbox_for: Callable[[httpx.Request], "Outbox"],
         complain: Callable[[str, Exception | None], None],
     ) -> None:
         self._store = store
-        self._host = host
+        self._station = station
         self._outbox_for = outbox_for
         self._complain = complain
         self._loop = asyncio.get_running_loop()
@@ -164,7 +164,7 @@ class Delivery:
             report = courier.dead(letter, "unreadable")
         else:
             outbox = self._outbox_for(opened.request)
-            report = await courier.deliver(letter, opened, outbox, self._host)
+            report = await courier.deliver(letter, opened, outbox, self._station)
             if report.verdict.outcome == "delivered":
                 lane.speed_up(outbox.concurrency)
         if report.trouble is not None:
@@ -184,4 +184,4 @@ class Delivery:
             self._complain(f"A letter was delivered to {name} without {lacked}", None)
         if outcome == "dead":
             logger.error("Letter %s for %s is dead: %s", letter.id, name, letter.error)
-        self._host.emit(LetterSettled(name, outcome, letter.age))
+        self._station.emit(LetterSettled(name, outcome, letter.age))

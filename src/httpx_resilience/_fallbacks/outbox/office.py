@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, cast
 import httpx
 
 from ..._events import logger
-from ..._settings.provider import Host
-from ..chain import ChainHost
+from ..._settings.provider import Station
+from ..chain import ChainStation
 from .delivery import Delivery
 from .intake import Intake
 
@@ -21,19 +21,19 @@ _REMEMBERED_COMPLAINTS = 256
 
 
 class Office:
-    def __init__(self, first: "Outbox", host: Host) -> None:
-        self._host = cast(ChainHost, host)
+    def __init__(self, first: "Outbox", station: Station) -> None:
+        self._station = cast(ChainStation, station)
         self._location = first._location
         # One upstream's credentials must never go to another.
         self._for_strangers = replace(first, auth=None)
         self._on_requests: dict[tuple[str, bytes], "Outbox"] = {}
         self._complaints: dict[str, float] = {}
-        self._store = self._location._open_outbox(host)
+        self._store = self._location._open_outbox(station)
         self.intake = Intake(self._store)
-        self.delivery = Delivery(self._store, host, self.outbox_for, self.complain)
+        self.delivery = Delivery(self._store, station, self.outbox_for, self.complain)
 
     def partition_of(self, request: httpx.Request) -> str:
-        return self._host.call(request).partition.name
+        return self._station.call(request).partition.name
 
     def meet(self, outbox: "Outbox", request: httpx.Request) -> None:
         """Remember an outbox that is in no policy of the transport."""
@@ -62,7 +62,7 @@ class Office:
             await self._store.aclose()
 
     def _configured_for(self, request: httpx.Request) -> "Outbox | None":
-        for provider in self._host.call(request).host_plan.fallback:
+        for provider in self._station.call(request).host_plan.fallback:
             if getattr(provider, "_location", None) == self._location:
                 outbox = cast("Outbox", provider)
                 if outbox.takes(request.method):

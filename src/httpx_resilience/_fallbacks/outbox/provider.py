@@ -15,7 +15,7 @@ from ..._messages import copy_request, header, raw_body, replayable
 from ..._resend.retry import retry_after
 from ..._response import Received, Response
 from ..._settings.protections import Backoff
-from ..._settings.provider import Answer, Host, Need, Provider
+from ..._settings.provider import Answer, Need, Provider, Station
 from ..credentials import strip_credentials
 from .courier import Restore, delay
 from .letter import Letter
@@ -85,8 +85,8 @@ class Outbox(Provider):
     def takes(self, method: str) -> bool:
         return method == "POST" if self.methods is None else method in self.methods
 
-    def start(self, host: Host) -> None:
-        self._office(host).delivery.look_every(self.backoff.initial)
+    def start(self, station: Station) -> None:
+        self._office(station).delivery.look_every(self.backoff.initial)
 
     def prepare(self, request: httpx.Request) -> httpx.Request:
         if header(request.headers, b"idempotency-key"):
@@ -96,12 +96,12 @@ class Outbox(Provider):
         return request
 
     async def answer(self, need: Need) -> Answer | None:
-        office = self._office(need.host)
+        office = self._office(need.station)
         try:
             letter = await self._write(need.prepared, office)
             deposit = Deposit(letter, delay(self, 0, _asked(need)), self.max_bytes)
             # Asked for again, as the transport may have been closed meanwhile.
-            error = await self._office(need.host).intake.add(deposit)
+            error = await self._office(need.station).intake.add(deposit)
         except OutboxError as declined:
             error = declined
         if error is None:
@@ -116,8 +116,8 @@ class Outbox(Provider):
         need.cause.add_note(message)
         return None
 
-    def _office(self, host: Host) -> Office:
-        return host.service(self._location, lambda: Office(self, host))
+    def _office(self, station: Station) -> Office:
+        return station.service(self._location, lambda: Office(self, station))
 
     async def _write(self, prepared: httpx.Request, office: Office) -> Letter:
         request, removed = strip_credentials(prepared)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..._settings.provider import Host
+from ..._settings.provider import Station
 from .database import Database
 from .letter import Letter
 from .store import Deposit, OutboxError, Verdict
@@ -54,8 +54,8 @@ _UPSTREAMS = """
 class File:
     path: Path
 
-    def _open_outbox(self, host: Host | None) -> "SQLiteStore":
-        if host is None and not (self.path.is_file() and self.path.stat().st_size):
+    def _open_outbox(self, station: Station | None) -> "SQLiteStore":
+        if station is None and not (self.path.is_file() and self.path.stat().st_size):
             raise OutboxError(f"There is no outbox at {self.path}")
         return SQLiteStore(self.path)
 

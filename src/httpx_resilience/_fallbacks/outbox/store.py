@@ -6,7 +6,7 @@ Only durations cross this interface, so that each store can keep to one clock.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
-from ..._settings.provider import Host
+from ..._settings.provider import Station
 from .letter import Letter
 
 
@@ -80,5 +80,5 @@ class Store(Protocol):
 class Location(Hashable, Protocol):
     """Where letters are kept. Two that are equal name the same letters."""
 
-    def _open_outbox(self, host: Host | None) -> Store:
-        """A new session. Without a host it is an operator's, and creates nothing."""
+    def _open_outbox(self, station: Station | None) -> Store:
+        """A new session. Without a station it is an operator's, and creates nothing."""
