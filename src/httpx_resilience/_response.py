@@ -4,7 +4,7 @@ Each pickles as httpx's class, so what users store opens without this library.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import httpx
 from httpx._client import BoundAsyncStream
@@ -39,9 +39,11 @@ class Received(httpx.AsyncByteStream):
 class Headers(httpx.Headers):
     """Decodes itself in one pass. The client asks twice, as it looks for cookies."""
 
-    def __init__(self, fields: Fields) -> None:
-        self._list = fields
-        self._encoding = None
+    @classmethod
+    def of(cls, fields: Fields) -> Self:
+        headers = cls.__new__(cls)
+        headers._list, headers._encoding = fields, None
+        return headers
 
     def multi_items(self) -> list[tuple[str, str]]:
         code = self._encoding or "ascii"  # httpx's own first guess.

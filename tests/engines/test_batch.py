@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 
 import pytest
 
@@ -104,15 +105,23 @@ async def test_a_body_that_is_read_once_avoids_a_spoiled_connection(spoil):
     assert steps[0] == "connection.connect_tcp.started"
 
 
-async def test_a_cancelled_call_leaves_the_others_of_its_turn_unharmed():
-    async with crowded(3) as (client, _, _):
+async def test_the_read_timeout_runs_from_the_write():
+    async with crowded() as (client, _, _):
+        call = await begun(client.post("/", content=b"pay", timeout=0.5))
+        time.sleep(0.55)  # Another task blocks the loop.
+        assert (await call).content == b"pay"
+
+
+async def test_a_cancelled_call_is_not_sent_and_the_others_of_its_turn_are():
+    async with crowded(3) as (client, server, _):
         calls = [asyncio.create_task(client.post("/", content=b)) for b in "abc"]
         await asyncio.sleep(0)
         calls[1].cancel()
         assert [(await call).text for call in calls[::2]] == ["a", "c"]
         assert calls[1].cancelled()
         assert (record(client).in_flight, record(client).failures) == (BUSY, 0)
-        assert record(client).connections == BUSY + 2
+        await eventually(lambda: server.open == record(client).connections == BUSY + 2)
+    assert sorted(seen.body for seen in server.requests) == [b"a", b"c"]
 
 
 async def test_nothing_is_written_once_the_client_is_closed():

@@ -100,6 +100,7 @@ async def test_headers_and_cookies_are_decoded_as_on_httpx(value):
         headers = (await client.get("/")).headers
         seen = [headers.encoding, headers.multi_items(), repr(headers), headers.copy()]
         seen += dict(client.cookies), pickle.loads(pickle.dumps(headers))
+        seen += type(headers)(), type(headers)({"a": "b"})
         headers.encoding = "cp1251"
         return *seen, headers.multi_items()
 

@@ -70,6 +70,9 @@ class Watch(Protocol):
     def delegate(self) -> None:
         """Another transport now sends the request, and keeps httpx's timeouts."""
 
+    def takes_turn(self) -> bool:
+        """A deferred write is due, so the wait starts anew. False if cancelled."""
+
     def sending(self) -> None:
         """From here on the upstream may have seen the request."""
 

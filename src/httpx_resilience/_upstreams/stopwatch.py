@@ -106,6 +106,10 @@ class Stopwatch:
         if not self._young:
             self.schedule()
 
+    def takes_turn(self) -> bool:
+        self.since = self.loop.time()
+        return self.waiter is None or not self.waiter.cancelled()
+
     def sending(self) -> None:
         self.call.sent += 1
 

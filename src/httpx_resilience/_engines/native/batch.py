@@ -31,4 +31,5 @@ class Batch:
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, []
         for send, request, data, inbox in waiting:
-            send(request, data, inbox)
+            if inbox.watch.takes_turn():
+                send(request, data, inbox)

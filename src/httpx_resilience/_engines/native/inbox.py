@@ -47,7 +47,7 @@ class Inbox(Source):
         (fields, extensions), self._head = self._head, None
         stream = Received(self.chunks) if self.whole else self
         response = Response(self.status, stream=stream, extensions=extensions)
-        response.headers = Headers(fields)
+        response.headers = Headers.of(fields)
         return response
 
     async def read(self) -> bytes:
