@@ -9,13 +9,13 @@ import time
 import pytest
 
 from httpx_resilience import Rejected
-from tests.engines.peers import pieces, talking
+from tests.engines.peers import both_loops, pieces, talking
 from tests.support.clients import eventually, record
 from tests.support.servers import answer
 
 BUSY = 10
 
-pytestmark = pytest.mark.parametrize("event_loop", ["asyncio", "uvloop"], indirect=True)
+pytestmark = both_loops
 
 
 @contextlib.asynccontextmanager

@@ -1,7 +1,9 @@
 """TLS in each form that httpx takes."""
 
 import asyncio
+import gc
 import ssl
+import weakref
 from pathlib import Path
 
 import httpx
@@ -10,7 +12,7 @@ import pytest
 from httpx_resilience import Breaker, CircuitOpen, Retry
 from tests.engines.peers import both_loops, replying, talking
 from tests.engines.samples import OK
-from tests.support.clients import protected, record, result_of
+from tests.support.clients import eventually, protected, record, result_of
 from tests.support.servers import always_ok, answer, serve
 
 
@@ -114,3 +116,18 @@ async def test_a_body_may_end_without_a_tls_goodbye(certificates):
     script = replying(OK + b"\r\nall", then=vanish)
     async with talking(script, tls=certificates) as (client, _):
         assert (await client.get("/")).text == "all"
+
+
+@both_loops
+@pytest.mark.parametrize("body", [b"", bytes(100_000)], ids=["small", "upload"])
+async def test_a_closed_connection_lets_go_of_its_tls_buffers(body, certificates):
+    async with talking(tls=certificates) as (client, _):
+        response = await client.post("/", content=body)
+        stream = response.extensions["network_stream"]
+        tls = weakref.ref(stream.get_extra_info("ssl_object"))
+        gc.disable()
+        try:
+            await client.aclose()
+            await eventually(lambda: tls() is None, within=2)
+        finally:
+            gc.enable()

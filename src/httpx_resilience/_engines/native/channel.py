@@ -139,6 +139,7 @@ class Channel(asyncio.BufferedProtocol):
         self.closed = True
         # Never a graceful close: with TLS that can wait 30 s for the peer.
         self._base.abort()
+        self.transport = self._base  # TLS holds 256 KiB, and responses keep a channel.
         receiver, self.receiver = self.receiver, self.stream
         if error is not None:
             error = error.with_traceback(None)
