@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-# Holes that freed buffers leave in the heap can take over half of this.
-_RSS_GROWTH = 32 * 2**20
+# Freed buffers leave holes in the heap, of a few MiB.
+_RSS_GROWTH = 16 * 2**20
 _BLOCK_GROWTH = 10_000  # Idle connections come and go, with about 60 blocks each.
 
 
