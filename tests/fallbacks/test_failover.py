@@ -179,3 +179,17 @@ async def test_an_outboxs_key_does_not_let_the_backup_be_retried(respx_mock, tmp
         await client.post("/")
     assert backup.call_count == 1
     assert "idempotency-key" in backup.calls.last.request.headers
+
+
+async def test_is_failure_sees_the_url_that_answered(mocks):
+    seen = []
+
+    def is_failure(response):
+        seen.append((str(response.url), response.status_code))
+        return response.is_server_error
+
+    mocks(httpx.Response(503), httpx.Response(200))
+    settings = {"breaker": Breaker(is_failure=is_failure), "fallback": Failover(BACKUP)}
+    async with protected(**settings) as client:
+        await client.get("/a")
+    assert seen == [(URL + "/a", 503), (BACKUP + "/a", 200)]

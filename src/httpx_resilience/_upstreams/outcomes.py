@@ -29,7 +29,7 @@ def of_response(call: Call, response: httpx.Response) -> Outcome:
     failed = status in FAILURE_STATUSES
     if call.plan.is_failure is not None:
         try:
-            failed = call.plan.is_failure(preview(response, call.request))
+            failed = call.plan.is_failure(preview(response, call.prepared))
         except httpx.ResponseNotRead:
             pass  # It wanted a body that was not read ahead, so the status decides.
     return "failure" if failed else "neutral" if status == 429 else "success"
