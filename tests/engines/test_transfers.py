@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 from httpx_resilience import Breaker
+from httpx_resilience._engines.native.inbox import HIGH_WATER
 from tests.engines.peers import (
     both_loops,
     deaf,
@@ -219,6 +220,25 @@ async def test_a_connection_is_good_again_after_a_body_that_made_it_pause():
             async with client.stream("GET", "/") as response:
                 await asyncio.sleep(0.02)
                 assert len(await response.aread()) == 600_000
+    assert server.accepted == 1
+
+
+async def test_a_connection_is_good_again_after_a_body_that_ended_while_paused(
+    certificates, monkeypatch
+):
+    # With a small buffer, TLS goes on handing over what it holds after the pause.
+    monkeypatch.setattr("httpx_resilience._engines.native.dial._BUFFER_SIZE", 1000)
+    size = HIGH_WATER + 2000
+
+    async def script(peer):
+        while await peer.request():
+            await peer.send(answer(bytes(size)))
+
+    async with talking(script, tls=certificates) as (client, server):
+        for _ in range(2):
+            async with client.stream("GET", "/") as response:
+                await asyncio.sleep(0.2)
+                assert len(await response.aread()) == size
     assert server.accepted == 1
 
 

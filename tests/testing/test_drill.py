@@ -128,9 +128,12 @@ async def test_an_injected_fault_counts_as_a_real_one(
 
 
 @virtual
-async def test_the_built_in_deadline_runs_from_the_real_request(upstream):
-    upstream.get("/").mock(side_effect=Slow(4, then=Dripping()))
-    async with protected() as client:
+@pytest.mark.parametrize("inner", [False, True])
+async def test_the_built_in_deadline_runs_from_the_real_request(upstream, inner):
+    fault = Slow(4, then=Dripping())
+    upstream.get("/").mock(side_effect=fault)
+    settings = {"transport": httpx.MockTransport(fault)} if inner else {}
+    async with protected(**settings) as client:
         with drill(client, Slow(1)):
             assert (await result_of(client.get("/")), now()) == (DeadlineExceeded, 31)
 
