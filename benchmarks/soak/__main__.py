@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import logging
+import math
 import resource
 import socket
 import sys
@@ -23,6 +24,7 @@ from .gauges import leaks, sample
 from .upstreams import FAULTS, serving
 
 _SPARE_DESCRIPTORS = 10
+_MOST_SHORT_ROUNDS = 10
 
 
 def _options():
@@ -62,6 +64,16 @@ async def _use_a_socket():
         await writer.wait_closed()
 
 
+async def _run_short_of_descriptors(callers, responses):
+    """Healthy upstreams seldom need a new connection, so one round may show nothing."""
+    callers.short_of_descriptors = True
+    for _ in range(_MOST_SHORT_ROUNDS):
+        await callers.run(responses)
+        if callers.endings["healthy"]["emfile"]:
+            break
+    callers.short_of_descriptors = False
+
+
 async def _soak(options, urls, authority):
     await _use_a_socket()
     transport = ResilientTransport(
@@ -74,12 +86,13 @@ async def _soak(options, urls, authority):
             lambda _, context: callers.problems.update([f"The loop reported {context}"])
         )
         samples = [await sample(transport, 0)]
+        responses = math.ceil(options.responses / options.rounds)
         for number in range(1, options.rounds + 1):
-            short = options.descriptors and number == (options.rounds + 1) // 2
-            callers.short_of_descriptors = short
-            limit = samples[0].descriptors + _SPARE_DESCRIPTORS if short else None
-            with _descriptor_limit(limit):
-                await callers.run(options.responses * number // options.rounds)
+            if options.descriptors and number == (options.rounds + 1) // 2:
+                with _descriptor_limit(samples[0].descriptors + _SPARE_DESCRIPTORS):
+                    await _run_short_of_descriptors(callers, responses)
+            else:
+                await callers.run(responses)
             samples.append(await sample(transport, callers.checked))
             print(f"{number}/{options.rounds} {samples[-1]}", file=sys.stderr)
     samples.append(await sample(transport, callers.checked))

@@ -82,8 +82,9 @@ class Callers:
         self._numbers = itertools.count(1)
         self._usual = dict.fromkeys(urls, 0.01)  # How long the last whole call took.
 
-    async def run(self, goal):
-        """Call until `goal` responses have been checked in all, or a check fails."""
+    async def run(self, responses):
+        """Call until that many more responses have been checked, or a check fails."""
+        goal = self.checked + responses
         async with asyncio.TaskGroup() as group:
             for url in [*self._kinds] * _CALLERS:
                 group.create_task(self._keep_calling(url, goal))
