@@ -5,7 +5,6 @@ sessions would go past them. A cancellation can leave httpcore's pool broken, so
 of its pools holds one connection, on a socket of ours, and is dropped after any error.
 """
 
-import asyncio
 from types import FunctionType
 from typing import Any
 
@@ -15,9 +14,11 @@ from httpcore._async import connection_pool as pool_module
 from httpcore.backends.base import AsyncNetworkBackend, AsyncNetworkStream
 from httpx._transports import default as transport_module
 
-from .inner import Chores, InnerEngine, InnerSource
+from .._chores import Chores
+from .inner import InnerEngine, InnerSource
 from .interface import Unanswered, Watch
 from .native.dial import Dialer
+from .native.raw import connecting
 from .options import Options
 from .pool import Connection
 
@@ -102,11 +103,7 @@ class _Backend(AsyncNetworkBackend):
     async def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *_: Any, **__: Any
     ) -> AsyncNetworkStream:
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                channel = await self._dialer.connect(host, port)
-        except OSError as error:
-            kind = httpcore.ConnectTimeout if limit.expired() else httpcore.ConnectError
-            raise kind(str(error)) from error
+        async with connecting(timeout):
+            channel = await self._dialer.connect(host, port)
         self._connection.attach(channel)
         return channel.stream

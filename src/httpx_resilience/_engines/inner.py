@@ -2,11 +2,12 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import httpx
 
+from .._chores import Chores
 from .._errors import redact
 from .._events import logger
 from .._messages import copy_request, unread
@@ -19,23 +20,6 @@ _NOTHING_SENT = (
     httpx.PoolTimeout,
     httpx.ProxyError,
 )
-
-
-class Chores:
-    """Clean-up that must run to its end even if whoever asked for it is cancelled."""
-
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.get_running_loop().create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def finish(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks)
 
 
 class InnerEngine:

@@ -7,8 +7,9 @@ other points. Deadlines cancel, so its pool would fill up and refuse every call.
 import httpcore
 import httpx
 
+from .._chores import Chores
 from .._messages import copy_request
-from .inner import Chores, InnerEngine, InnerSource
+from .inner import InnerEngine, InnerSource
 from .interface import Watch
 
 _MARK = "resilience.attempt"

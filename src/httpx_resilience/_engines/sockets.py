@@ -5,9 +5,9 @@ from collections.abc import Hashable
 
 import httpx
 
+from .._chores import Chores
 from .._messages import replayable
 from .httpcore import HttpcoreSession, patched
-from .inner import Chores
 from .interface import CONNECTING, Stale, Unanswered, Watch
 from .native.batch import Batch
 from .native.dial import Dialer
@@ -75,8 +75,9 @@ class SocketEngine:
             await pool.dials[key].wait()
 
         connection = pool.open(key)
-        awaited = not (detour or pool.http1_only)
-        if awaited := awaited and self._options.may_multiplex(watch.origin):
+        http1_only = detour or pool.http1_only
+        awaited = not http1_only and self._options.may_multiplex(watch.origin)
+        if awaited:
             pool.dials[key] = asyncio.Event()
         try:
             if detour:

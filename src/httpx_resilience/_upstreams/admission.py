@@ -152,18 +152,14 @@ class Admission:
 
     def _circuit_open(self) -> Rejected:
         partition = self._partition
-        wait = partition.circuit.cooldown_left(self._loop.time())
-        if not wait:
-            if partition.circuit.forced:
-                return self._refusal(
-                    CircuitOpen, "circuit_open", "is forced open", None
-                )
-            wait = (
-                partition.fair_time()
-            )  # A probe is out. Its verdict is the next news.
+        if partition.circuit.forced:
+            return self._refusal(CircuitOpen, "circuit_open", "is forced open", None)
+        # With no cooldown left a probe is out, and its verdict is the next news.
+        cooldown = partition.circuit.cooldown_left(self._loop.time())
+        wait = cooldown or partition.fair_time()
         text = "has an open circuit"
         if partition.last_failure:
-            text = f"has an open circuit (last failure: {partition.last_failure})"
+            text += f" (last failure: {partition.last_failure})"
         return self._refusal(CircuitOpen, "circuit_open", text, wait)
 
     def _refusal(

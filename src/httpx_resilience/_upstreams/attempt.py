@@ -110,7 +110,7 @@ class Attempt(Stopwatch):
 
     def take_head(self, response: httpx.Response) -> None:
         self._status = response.status_code
-        self._latency = max(LEAST_LATENCY, self.loop.time() - self.started - self.lost)
+        self._latency = max(LEAST_LATENCY, self._waited())
 
     def judge(self, response: httpx.Response) -> None:
         outcome = outcomes.of_response(self.call, response)

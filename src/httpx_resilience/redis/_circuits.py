@@ -85,13 +85,9 @@ class Circuits:
             return
         seat.asking = asyncio.get_running_loop().create_future()
         self._call_on(partition.name)
-        partition.visitors += 1
-        try:
-            # Half of the call's time is left for the probe itself, or for a fallback.
-            patience = min(_LONGEST_ASK, (deadline - now) / 2)
-            await asyncio.wait([seat.asking], timeout=patience)
-        finally:
-            partition.visitors -= 1
+        # Half of the call's time is left for the probe itself, or for a fallback.
+        patience = min(_LONGEST_ASK, (deadline - now) / 2)
+        await asyncio.wait([seat.asking], timeout=patience)
 
     def hear(self, message: bytes) -> None:
         name, entry = self._board.news(message)

@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator
 
 import httpx
 
-from .._engines.inner import Chores, InnerSource
+from .._chores import Chores
+from .._engines.inner import InnerSource
 from .._engines.interface import RECEIVING, Source
 from ._visit import Visit, injected
 

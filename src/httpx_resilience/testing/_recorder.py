@@ -1,6 +1,7 @@
 """A listener that remembers, for tests to ask."""
 
 import dataclasses
+import functools
 from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -38,11 +39,12 @@ class Recorder:
         """The events of this class whose fields have these values."""
         _check_query(kind, fields)
         partition = fields.pop("partition", None)
+        belongs = functools.cache(_belongs)  # It builds a router each time.
         return [
             event
             for event in self.events
             if isinstance(event, kind)
-            and (partition is None or _belongs(event.partition, partition))
+            and (partition is None or belongs(event.partition, partition))
             and all(getattr(event, name) == value for name, value in fields.items())
         ]
 

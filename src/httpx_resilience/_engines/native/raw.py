@@ -3,6 +3,8 @@
 import asyncio
 import ssl
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 import httpcore
@@ -12,6 +14,17 @@ if TYPE_CHECKING:
     from .channel import Channel
 
 _HIGH_WATER = 256 * 1024
+
+
+@asynccontextmanager
+async def connecting(timeout: float | None) -> AsyncIterator[None]:
+    """Bounds a step of connecting, and raises httpcore's error for its failure."""
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            yield
+    except OSError as error:
+        kind = httpcore.ConnectTimeout if limit.expired() else httpcore.ConnectError
+        raise kind(str(error)) from error
 
 
 class RawStream(AsyncNetworkStream):
@@ -76,12 +89,8 @@ class RawStream(AsyncNetworkStream):
         server_hostname: str | None = None,
         timeout: float | None = None,
     ) -> AsyncNetworkStream:
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                await self._channel.start_tls(ssl_context, server_hostname)
-        except OSError as error:
-            kind = httpcore.ConnectTimeout if limit.expired() else httpcore.ConnectError
-            raise kind(str(error)) from error
+        async with connecting(timeout):
+            await self._channel.start_tls(ssl_context, server_hostname)
         return self
 
     def get_extra_info(self, info: str) -> Any:

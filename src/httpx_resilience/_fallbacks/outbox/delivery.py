@@ -1,14 +1,15 @@
 """The loop that claims letters, at a pace that each upstream can bear."""
 
 import asyncio
-import contextvars
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from contextvars import Context
+from typing import TYPE_CHECKING
 
 import httpx
 
+from ..._chores import Chores
 from ..._events import LetterSettled, logger
 from ..._settings.provider import Station
 from ..._timers import call_at
@@ -63,30 +64,23 @@ class Delivery:
         self._lanes: dict[str, _Lane] = {}
         self._held: dict[str, Letter] = {}  # Claimed, and not yet settled.
         self._verdicts: list[Verdict] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
         self._news = asyncio.Event()
         self._interval = _SLOWEST_POLL
         self._poll_at = self._renewed_at = -math.inf
         self._hastened = self._claimed = False
-        self._spawn(self._run())
+        self._chores.start(self._run(), Context())
 
     def look_every(self, seconds: float) -> None:
         self._interval = max(_FASTEST_POLL, min(self._interval, seconds))
 
     async def aclose(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        self._chores.cancel()
+        await self._chores.finish()
         if self._claimed:
             with suppress(OutboxError):  # The leases end by themselves.
                 await self._settle()
                 await self._store.release()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work, context=contextvars.Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     async def _run(self) -> None:
         while True:
@@ -153,7 +147,7 @@ class Delivery:
                 self._held[letter.id] = letter
                 lane = self._lanes[letter.upstream]
                 lane.in_flight += 1
-                self._spawn(self._deliver(letter, lane))
+                self._chores.start(self._deliver(letter, lane), Context())
         for name, missing in wanted.items():
             if missing:
                 self._lanes[name].has_more = False
