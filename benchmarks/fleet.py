@@ -13,8 +13,7 @@ import socket
 import tempfile
 import time
 
-import httpx
-
+from benchmarks.nothing import Nothing, microseconds
 from httpx_resilience import RateLimit, ResilientTransport
 from httpx_resilience.redis import Fleet
 from httpx_resilience.redis._board import Record, Write
@@ -85,14 +84,9 @@ def traffic():
             yield what, f"{scripts / (ended - began):.0f} a second"
 
 
-class Nothing(httpx.AsyncBaseTransport):
-    async def handle_async_request(self, request):
-        return httpx.Response(200, stream=httpx.ByteStream(b""))
-
-
 async def cpu(server):
     """The transports take turns, and the quickest round is the least disturbed."""
-    request, fleet = httpx.Request("GET", "http://upstream.test"), Fleet(server.url)
+    fleet = Fleet(server.url)
     alone = ResilientTransport(transport=Nothing())
     shared = ResilientTransport(transport=Nothing(), fleet=fleet)
     best = dict.fromkeys((alone, shared), float("inf"))
@@ -100,14 +94,12 @@ async def cpu(server):
         async with shared:
             for transport in [alone, shared] * ROUNDS:
                 await asyncio.sleep(0.001)
-                began = time.process_time()
-                for _ in range(CALLS):
-                    await transport.handle_async_request(request)
-                best[transport] = min(best[transport], time.process_time() - began)
+                cost = await microseconds(transport, CALLS)
+                best[transport] = min(best[transport], cost)
             began = time.process_time()
             await asyncio.sleep(3)
             background = (time.process_time() - began) / 3
-    without, within = (seconds / CALLS * 1e6 for seconds in best.values())
+    without, within = best.values()
     return [
         (
             "CPU of a call, without and with a fleet",

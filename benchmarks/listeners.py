@@ -16,16 +16,12 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from prometheus_client import CollectorRegistry, generate_latest
 
+from benchmarks.nothing import Nothing, microseconds
 from httpx_resilience import ResilientTransport, opentelemetry, prometheus
 
 CALLS = 1000
 ROUNDS = 60
 HOSTS = 50_000
-
-
-class Nothing(httpx.AsyncBaseTransport):
-    async def handle_async_request(self, request):
-        return httpx.Response(200, stream=httpx.ByteStream(b""))
 
 
 def plain(**settings):
@@ -39,14 +35,6 @@ def with_prometheus(**settings):
 def with_opentelemetry():
     provider = MeterProvider([InMemoryMetricReader()])
     return opentelemetry.instrument(plain(), meter_provider=provider)
-
-
-async def microseconds(transport):
-    request = httpx.Request("GET", "http://upstream.test/")
-    start = time.process_time()
-    for _ in range(CALLS):
-        await transport.handle_async_request(request)
-    return (time.process_time() - start) / CALLS * 1e6
 
 
 async def costs():
@@ -65,7 +53,7 @@ async def costs():
         for name, transport in rows.items():
             span = tracer.start_as_current_span if name == traced else None
             with (span or contextlib.nullcontext)("round"):
-                rounds[name].append(await microseconds(transport))
+                rounds[name].append(await microseconds(transport, CALLS))
     print("| Watched by | µs a call | Added |\n| --- | ---: | ---: |")
     for name, times in rounds.items():
         added = min(times) - min(rounds["No listener"])

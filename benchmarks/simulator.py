@@ -9,7 +9,7 @@ import time
 
 import httpx
 
-from benchmarks.tuning import table
+from benchmarks.tables import print_table
 from httpx_resilience import Breaker, Bulkhead, Policy, ResilientTransport, Static
 from httpx_resilience.testing import Capacity, Hung, Outage, Slow, simulate
 from httpx_resilience.testing._report import summarize
@@ -72,7 +72,7 @@ def speed():
     took = time.perf_counter() - began
     same = report == simulate(policy, upstream, rate=100, duration=600)
     row = ["600 s", f"{report.calls:,}", f"{took:.1f} s", "yes" if same else "no"]
-    table(["Simulated", "Calls", "Took", "Same report twice"], [row])
+    print_table(["Simulated", "Calls", "Took", "Same report twice"], [row])
 
 
 def agreement():
@@ -91,7 +91,7 @@ def agreement():
         "good refusals attempts p50 p99",
     )
     head = ["Upstream", "Figure", "Simulated", "Real sockets", "Difference"]
-    table(head, [*outage, *overload])
+    print_table(head, [*outage, *overload])
 
 
 if __name__ == "__main__":

@@ -5,16 +5,11 @@ from pathlib import Path
 
 from PIL import Image
 
+from benchmarks.tables import print_table
 from httpx_resilience import Adaptive, Breaker, Bulkhead, Policy
 from httpx_resilience.testing import Capacity, Flaky, Hung, Outage, Slow, simulate
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
-
-
-def table(head, rows):
-    for row in (head, ["---"] * len(head), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print()
 
 
 def seconds(value):
@@ -52,7 +47,7 @@ def deadlines():
         if deadline == 4:
             save(hung, "deadline", "deadline=4")
     head = ["Deadline", "Good while healthy", "Time to open", "Most calls waiting"]
-    table(head, rows)
+    print_table(head, rows)
 
 
 def breakers():
@@ -83,7 +78,7 @@ def breakers():
         if image:
             save(report, f"breaker-{image}", name)
     head = ["Breaker", "Good", "Openings", "Time to open", "Time to recover"]
-    table([*head, "Attempts in the outage"], rows)
+    print_table([*head, "Attempts in the outage"], rows)
 
 
 def bulkheads():
@@ -114,7 +109,9 @@ def bulkheads():
         )
         if image:
             save(report, f"bulkhead-{image}", name)
-    table(["Bulkhead", "Good a second", "Refusals", "Errors", "p99", "Openings"], rows)
+    print_table(
+        ["Bulkhead", "Good a second", "Refusals", "Errors", "p99", "Openings"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import httpx
 
+from benchmarks.tables import print_table
 from httpx_resilience import Adaptive, Bulkhead, Policy, ResilientTransport
 
-from .load import Result, completed, offer, print_table
+from .load import Result, completed, offer
 from .models import Workers, on_virtual_time
 
 RATE = 1100

@@ -5,9 +5,10 @@ from statistics import median
 
 import httpx
 
+from benchmarks.tables import print_table
 from httpx_resilience import Bulkhead, Policy, ResilientTransport, StateChanged
 
-from .load import completed, offer, print_table
+from .load import completed, offer
 from .models import Workers, on_virtual_time
 
 WORKERS, SERVICE, DEADLINE = 20, 0.1, 1

@@ -7,10 +7,11 @@ from typing import Any
 
 import httpx
 
+from benchmarks.tables import print_table
 from httpx_resilience import Policy, ResilientTransport
 from httpx_resilience.asgi import LoadShedder
 
-from .load import offer, print_table
+from .load import offer
 from .models import Wire, on_virtual_time
 
 DEADLINE, TRANSIT, SERVICES = 0.3, 0.002, 3

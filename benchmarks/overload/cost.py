@@ -5,10 +5,9 @@ import time
 from statistics import median
 from typing import Any
 
+from benchmarks.tables import print_table
 from httpx_resilience import Adaptive, Priority
 from httpx_resilience.asgi import LoadShedder
-
-from .load import print_table
 
 REQUESTS, ROUNDS = 20_000, 15
 SCOPE = {

@@ -1,8 +1,8 @@
-"""Poisson arrivals, and the table that their results go into."""
+"""Poisson arrivals, and their results."""
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import httpx
@@ -43,9 +43,3 @@ async def offer(
 def completed(results: Iterable[Result], start: float, end: float) -> list[Result]:
     """The successes that came in between two times."""
     return [r for r in results if r.status == 200 and start <= r.began + r.took < end]
-
-
-def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (head, ["---"] * len(head), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print(flush=True)

@@ -12,12 +12,13 @@ from statistics import median
 import httpx
 import uvloop
 
+from benchmarks.tables import print_table
 from examples.shop.upstreams import NAMES
 from httpx_resilience import Policy, ResilientTransport
 from tests.support.programs import running
 from tests.support.servers import free_port
 
-from .load import Result, completed, offer, print_table
+from .load import Result, completed, offer
 from .service import HEADER, SERVICE, WORKERS
 
 CAPACITY = WORKERS / SERVICE

@@ -1,5 +1,7 @@
 """The soak's tables."""
 
+from benchmarks.tables import figures
+
 _ENDINGS = {
     "checked": "Checked",
     "cancelled": "Cancelled",
@@ -34,6 +36,5 @@ def gauges(samples):
 
 
 def _table(titles, rows):
-    lines = [titles, ("---", *["---:"] * (len(titles) - 1))]
-    lines += [(name, *(f"{number:,}" for number in rest)) for name, *rest in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    lines = [(name, *(f"{number:,}" for number in rest)) for name, *rest in rows]
+    return figures(titles, lines)

@@ -5,6 +5,8 @@ import platform
 import re
 from importlib.metadata import version
 
+from benchmarks.tables import figures
+
 from .rows import ADAPTER, AIOHTTP, CLIENTS, NULL, OURS, PROTECTION, ROWS, STOCK, TABLES
 from .targets import over_floor, verdicts
 
@@ -13,10 +15,7 @@ _LIBRARIES += ("tenacity", "purgatory", "hyx", "aiobreaker")
 
 
 def _table(heads, lines):
-    if not lines:
-        return ""
-    rule = ["---", *["---:"] * (len(heads) - 1)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, rule, *lines))
+    return figures(heads, lines) if lines else ""
 
 
 def _costs(rows, results):
